@@ -1,0 +1,1 @@
+"""Programs: how they are built, compiled, run and split between trainers and servers."""

@@ -1,0 +1,69 @@
+"""What the compiler needs from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from headrace.core.kernels.dialect import Array, Kernel
+
+HostArray: TypeAlias = NDArray[Any]
+# A dtype for each argument: "float32[]" is a flat array, and "int64" a Python number.
+Signature: TypeAlias = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Something that compiled code calls: a kernel with its signature, or a matmul's dtype."""
+
+    kernel: Kernel | None
+    signature: Signature
+
+
+class Backend(ABC):
+    """Arrays are flat and contiguous everywhere behind this interface."""
+
+    @abstractmethod
+    def empty(self, count: int, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def upload(self, array: HostArray) -> Array:
+        """A copy on the device."""
+
+    @abstractmethod
+    def download(self, array: Array) -> HostArray:
+        """A copy on the host."""
+
+    @abstractmethod
+    def kernel(self, kernel: Kernel, signature: Signature) -> Callable[..., None]:
+        """A function `(count, *arguments)` that runs the kernel for each i below count."""
+
+    @abstractmethod
+    def gemm(self, dtype: str) -> Callable[..., None]:
+        """A function `(transpose_a, transpose_b, m, n, k, a, b, out)` for row-major matrices."""
+
+    @abstractmethod
+    def loop(
+        self, source: str, signature: Signature, routines: Mapping[str, Routine]
+    ) -> Callable[..., None]:
+        """The function `loop` of `source`, which only slices its arguments and calls routines."""
+
+    @abstractmethod
+    def running(self) -> AbstractContextManager[object]:
+        """The context that compiled programs run in."""
+
+    def routine(self, routine: Routine) -> Callable[..., None]:
+        if routine.kernel is None:
+            return self.gemm(*routine.signature)
+        return self.kernel(routine.kernel, routine.signature)
+
+
+def real_type(signature: Signature) -> str:
+    """What `real` means in a kernel: the type of its first float array."""
+    return next((t.removesuffix("[]") for t in signature if t in _FLOAT_ARRAYS), "float32")
+
+
+_FLOAT_ARRAYS = ("float32[]", "float64[]")

@@ -1,0 +1,1 @@
+"""From a program to a Python function: lowering, passes, and code generation."""

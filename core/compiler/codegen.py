@@ -1,0 +1,270 @@
+"""Writing a graph out as a Python function that calls kernels.
+
+Every name in the source is generated and every attribute is bound as an object, so no text from
+a program can become code.
+"""
+
+import itertools
+import linecache
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from headrace.core.backends.base import Backend, Routine, Signature
+from headrace.core.compiler.buffers import BufferPlan
+from headrace.core.errors import RuleError, Site
+from headrace.core.graph.nodes import Graph, Node
+from headrace.core.graph.values import Dim, Kind, Value
+from headrace.core.primitives.arrays import ArrayNode
+from headrace.core.primitives.basic import (
+    Allocate,
+    Arithmetic,
+    Host,
+    Launch,
+    Require,
+    View,
+    mismatch,
+)
+from headrace.core.primitives.loop import Loop, LoopParts
+from headrace.core.primitives.matmul import MatMul
+
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Function:
+    source: str  # With that of its compiled loops and generated kernels, for reading.
+    _run: Callable[..., Sequence[Any]]
+    _sites: Sequence[Site | None]  # One for each line.
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        try:
+            return self._run(*args)
+        except RuleError as problem:
+            trace: TracebackType | None = problem.__traceback__
+            while trace and trace.tb_frame.f_code is not self._run.__code__:
+                trace = trace.tb_next
+            if trace and (site := self._sites[trace.tb_lineno - 1]):
+                raise site.error(problem) from None
+            raise
+
+
+def generate(graph: Graph, backend: Backend) -> Function:
+    writer = _ProgramWriter(graph, backend)
+    with writer.block(f"def run({writer.names(graph.args)}):"):
+        for node in graph.nodes:
+            writer.write(node)
+            writer.buffers.finish(node)
+        writer.line(f"return [{writer.names(graph.results)}]")
+
+    filename = f"<headrace program {next(_serial)}>"
+    linecache.cache[filename] = 0, None, writer.source.splitlines(keepends=True), filename
+    namespace = {name: backend.routine(routine) for routine, name in writer.routines.items()}
+    namespace |= writer.bound
+    exec(compile(writer.source, filename, "exec"), namespace)
+    return Function("\n".join([writer.source, *writer.listing()]), namespace["run"], writer.sites)
+
+
+class _Writer:
+    """The statements that a back end can compile as well as run: arithmetic and calls."""
+
+    def __init__(self) -> None:
+        self.routines: dict[Routine, str] = {}
+        self.sites: list[Site | None] = []
+        self._site: Site | None = None
+        self._lines: list[str] = []
+        self._names: dict[Value, str] = {}
+        self._counter = itertools.count()
+        self._depth = 0
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+        self.sites.append(self._site)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def name(self, value: Dim) -> str:
+        if isinstance(value, int):
+            return str(value)
+        if value.constant is not None:
+            return (
+                repr(value.constant)
+                if math.isfinite(value.constant)
+                else _NON_FINITE[str(value.constant)]
+            )
+        if value not in self._names:
+            self._names[value] = f"{'n' if value.kind is Kind.NUMBER else 'v'}{next(self._counter)}"
+        return self._names[value]
+
+    def names(self, values: Iterable[Dim]) -> str:
+        return ", ".join(map(self.name, values))
+
+    def size(self, dims: Iterable[Dim]) -> str:
+        known = math.prod(dim for dim in dims if isinstance(dim, int))
+        factors = [self.name(dim) for dim in dims if isinstance(dim, Value)]
+        return " * ".join([*factors, str(known)] if known != 1 or not factors else factors)
+
+    def write(self, node: Node) -> None:
+        self._site = node.site
+        match node:
+            case Arithmetic(inputs=[a, b]):
+                self.line(f"{self.name(node.output)} = {self.name(a)} {node.symbol} {self.name(b)}")
+            case View(inputs=[x]):
+                self._names[node.output] = self.name(x)
+            case Launch(inputs=[count, *inputs]):
+                arguments = [*inputs, *node.outputs]
+                self._call(Routine(node.kernel, _signature(arguments)), [count, *arguments])
+            case MatMul():
+                flags = int(node.transpose_a), int(node.transpose_b)
+                arguments = [*node.inputs, node.output]
+                sizes = *node.output.dims, node.depth
+                self._call(Routine(None, (node.output.dtype,)), [*flags, *sizes, *arguments])
+            case _:
+                assert isinstance(node, Allocate), node
+
+    def _call(self, routine: Routine, arguments: Sequence[Dim]) -> None:
+        stem = routine.kernel.name if routine.kernel else "gemm"
+        name = self.routines.setdefault(routine, f"{stem}{len(self.routines)}")
+        self.line(f"{name}({self.names(arguments)})")
+
+    def scan(self, loop: LoopParts) -> None:
+        assert loop.schedule is not None
+        starts, step, rows = map(self.name, (loop.schedule.starts, loop.step, loop.rows))
+        steps = f"len({starts}) - 2, -1, -1" if loop.reverse else f"len({starts}) - 1"
+        with self.block(f"for {step} in range({steps}):"):
+            self.line(f"first, last = int({starts}[{step}]), int({starts}[{step} + 1])")
+            self.line(f"{rows} = last - first")
+            for whole, part in loop.slices:
+                width = self.size(part.dims[1:])
+                self.line(f"{self.name(part)} = {self.name(whole)}[first * {width}:last * {width}]")
+            for carry in loop.carries:
+                if carry.arg.kind is Kind.TENSOR:
+                    prefix = f"{self.name(carry.initial)}[:{self.size(carry.arg.dims)}]"
+                    self.line(f"{self.name(carry.arg)} = {prefix}")
+            for node in loop.nodes:
+                self.write(node)
+            objects = [carry for carry in loop.carries if carry.arg.kind is not Kind.TENSOR]
+            self.assign([carry.arg for carry in objects], [carry.result for carry in objects])
+
+    def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
+        if targets:
+            self.line(f"{self.names(targets)} = {self.names(values)}")
+
+    def listing(self) -> list[str]:
+        kernels = {name: r.kernel for r, name in self.routines.items() if r.kernel}
+        return [f"# {name}\n{kernel.source}" for name, kernel in kernels.items()]
+
+
+class _ProgramWriter(_Writer):
+    """Adds what only Python can do: allocation, host calls, and loops of any kind."""
+
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        super().__init__()
+        self.backend, self.buffers = backend, BufferPlan(graph, backend)
+        self.bound: dict[str, Any] = {"empty": backend.empty, "mismatch": mismatch}
+        self._compiled_loops: list[str] = []
+
+    def write(self, node: Node) -> None:
+        self._site = node.site
+        if isinstance(node, Loop):
+            self._loop(node)
+        elif isinstance(node, Host):
+            options = (*node.options, self.backend) if isinstance(node, ArrayNode) else node.options
+            function = self._bind(
+                node.function.__name__.strip("_"), partial(node.function, *options)
+            )
+            call = f"{function}({self.names(node.inputs)})"
+            self.line(f"{self.names(node.outputs)} = {call}" if node.outputs else call)
+        else:
+            if isinstance(node, Require):
+                found, needed = (f"[{self.names(x.dims)}]" for x in (*node.inputs, node.output))
+                self.line(f"if {found} != {needed}: raise mismatch({found}, {needed})")
+            for value in _allocated(node):
+                self._allocate(value)
+            super().write(node)
+
+    def listing(self) -> list[str]:
+        return [*self._compiled_loops, *super().listing()]
+
+    def _bind(self, stem: str, value: object) -> str:
+        name = f"{stem}_{len(self.bound)}"
+        self.bound[name] = value
+        return name
+
+    def _allocate(self, value: Value) -> None:
+        """Inside a loop each step gets new memory, since later steps may still hold the old."""
+        if self._depth > 1:
+            memory = f"empty({self.size(value.dims)}, {value.dtype!r})"
+        else:
+            memory = (
+                f"{self._bind('buffer', self.buffers.acquire(value).take)}({self.size(value.dims)})"
+            )
+        self.line(f"{self.name(value)} = {memory}")
+
+    def _loop(self, node: Loop) -> None:
+        loop = node.parts()
+        carries = [c for c in loop.carries if not (node.scan and c.arg.kind is Kind.TENSOR)]
+        args = [carry.arg for carry in carries]
+        self.assign(args, [carry.initial for carry in carries])
+        step = self.name(loop.step)
+        if loop.schedule is None:
+            self.line(f"{step} = 0")
+            with self.block(f"while {self.name(args[0])}:"):
+                for inner in loop.nodes:
+                    self.write(inner)
+                self.assign(args, [carry.result for carry in carries])
+                self.line(f"{step} += 1")
+            self.line(f"{self.name(loop.count)} = {step}")
+        else:
+            if carries or any(isinstance(inner, Host | Loop | Require) for inner in loop.nodes):
+                self.scan(loop)
+            else:
+                self._compiled_scan(node, loop)
+            self.line(f"{self.name(loop.count)} = len({self.name(loop.schedule.starts)}) - 1")
+        self.assign([carry.final for carry in carries], args)
+
+    def _compiled_scan(self, node: Loop, loop: LoopParts) -> None:
+        """Allocate for the step with the most rows, and let the back end run all the steps."""
+        assert loop.schedule is not None
+        self.line(f"{self.name(loop.rows)} = {self.name(loop.schedule.batch)}")
+        scratch = []
+        for inner in loop.nodes:
+            if isinstance(inner, Arithmetic):
+                self.write(inner)
+            for value in _allocated(inner):
+                self._allocate(value)
+                scratch.append(value)
+
+        parameters, writer = [*node.reads(), *scratch], _Writer()
+        with writer.block(f"def loop({writer.names(parameters)}):"):
+            writer.scan(loop)
+        routines = {name: routine for routine, name in writer.routines.items()}
+        name = self._bind(
+            "loop", self.backend.loop(writer.source, _signature(parameters), routines)
+        )
+        self._compiled_loops += [f"# {name}\n{writer.source}", *writer.listing()]
+        self.line(f"{name}({self.names(parameters)})")
+
+
+_NON_FINITE = {"inf": "1e999", "-inf": "-1e999", "nan": "(1e999 - 1e999)"}
+
+
+def _allocated(node: Node) -> list[Value]:
+    return node.outputs if isinstance(node, Launch | MatMul | Allocate) else []
+
+
+def _signature(values: Iterable[Value]) -> Signature:
+    return tuple(x.dtype if x.kind is Kind.NUMBER else f"{x.dtype}[]" for x in values)

@@ -1,0 +1,65 @@
+"""Passes that turn a trainer's use of remote parameters into few, well-timed messages."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from headrace.core.graph.nodes import Graph, Node, building, record
+from headrace.core.graph.rewrite import ancestors, rewrite
+from headrace.core.graph.values import Value, tensor
+from headrace.core.primitives.remote import Pull, Push, Remote, fetch, pull
+from headrace.core.primitives.rows import Gather, distinct, gather
+
+
+def pull_parameters(graph: Graph) -> Graph:
+    """A lookup pulls only its distinct rows. Pruning then drops the pull of the whole table."""
+    tables: dict[Value, Remote] = {}
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        match node:
+            case Remote(inputs=[link]):
+                whole = pull(link, node.name, node.output)
+                if node.is_table:
+                    tables[whole] = node
+                return [whole]
+            case Gather(inputs=[source, index]) if table := tables.get(source):
+                found, places = distinct(index)
+                rows = tensor(source.dtype, found.dims[0], source.dims[1])
+                return [
+                    gather(pull(table.inputs[0], table.name, rows, found), places, node.optional)
+                ]
+        return None
+
+    return rewrite(graph, rule)
+
+
+def gather_pulls(graph: Graph) -> Graph:
+    """Make one round trip of all pulls whose rows do not depend on another pull."""
+    pulled: set[Value] = set()
+    pulls: list[Pull] = []
+    for node in graph.nodes:
+        waits = not pulled.isdisjoint(node.reads())
+        if isinstance(node, Pull) and not waits:
+            pulls.append(node)
+        if isinstance(node, Pull) or waits:
+            pulled.update(node.outputs)
+    if not pulls:
+        return graph
+
+    inputs = [pulls[0].inputs[0], *(index for node in pulls for index in node.inputs[1:])]
+    wanted = tuple(item for node in pulls for item in node.wanted)
+    with building() as joint:
+        record(Pull(inputs, [node.output for node in pulls], fetch, (wanted,)))
+    first = ancestors(graph.nodes, inputs)
+    placed = {*first, *pulls}
+    rest = [node for node in graph.nodes if node not in placed]
+    return Graph(graph.args, [*first, *joint, *rest], graph.results)
+
+
+def push_early(graph: Graph) -> Graph:
+    """Send each gradient as soon as it exists, while the backward pass goes on."""
+    place = {node: k for k, node in enumerate(graph.nodes)}
+    after: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        producers = [place[x.producer] for x in node.reads() if x.producer in place]
+        after[max(producers) if isinstance(node, Push) else place[node]].append(node)
+    return Graph(graph.args, [node for k in sorted(after) for node in after[k]], graph.results)

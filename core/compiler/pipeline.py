@@ -1,0 +1,48 @@
+"""The passes, in order. Each is a function from graph to graph."""
+
+from collections.abc import Callable
+from functools import partial
+
+from headrace.core.compiler.exchange import gather_pulls, pull_parameters, push_early
+from headrace.core.compiler.expand import differentiate, expand
+from headrace.core.compiler.fusion import fuse
+from headrace.core.compiler.prune import prune
+from headrace.core.compiler.scans import hoist, merge_matmuls, sink_sums
+from headrace.core.compiler.simplify import simplify, simplify_backward
+from headrace.core.graph.nodes import Graph
+
+Pass = Callable[[Graph], Graph]
+
+# The forward pass is optimised before it is differentiated, so the backward pass gains as well.
+OPTIMISED: list[Pass] = [
+    simplify,
+    merge_matmuls,
+    hoist,
+    simplify,
+    differentiate,
+    pull_parameters,
+    simplify_backward,
+    sink_sums,
+    simplify_backward,
+    gather_pulls,
+    push_early,
+]
+PLAIN: list[Pass] = [differentiate, pull_parameters, gather_pulls]
+
+
+def run_passes(graph: Graph, optimise: bool = True) -> Graph:
+    """Without `optimise`, every primitive is its own kernel: the reference for the other passes."""
+    graph = prune(graph)
+    for step in OPTIMISED if optimise else PLAIN:
+        graph = verified(prune(step(graph)), step.__name__)
+    # From here on tensors are written in place, so nothing may be pruned or reordered freely.
+    for step in (expand, partial(fuse, merge=optimise)):
+        graph = step(graph)
+    return verified(graph, "fuse")
+
+
+def verified(graph: Graph, after: str) -> Graph:
+    """A value that is read but never defined would reach a kernel as the wrong memory."""
+    if undefined := graph.captured():
+        raise AssertionError(f"after {after}, the graph reads undefined values: {undefined}")
+    return graph

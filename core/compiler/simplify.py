@@ -1,0 +1,81 @@
+"""Local rewrites: idle views, repeated work, and chains of row lookups."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+
+from headrace.core.graph.nodes import Graph, Node, emitted, record
+from headrace.core.graph.rewrite import rewrite
+from headrace.core.graph.values import Kind, Value
+from headrace.core.primitives import indices
+from headrace.core.primitives.basic import Host, Require, View, Watch, ids
+from headrace.core.primitives.elementwise import Map
+from headrace.core.primitives.gradient import Gradient
+from headrace.core.primitives.rows import Gather, SegmentSum
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, _Simplifier(gradients_taken=False))
+
+
+def simplify_backward(graph: Graph) -> Graph:
+    """Also the rewrites that would change a gradient, or that have none."""
+    return rewrite(graph, _Simplifier(gradients_taken=True))
+
+
+class _Simplifier:
+    def __init__(self, gradients_taken: bool) -> None:
+        self._gradients_taken = gradients_taken
+        self._seen: dict[Hashable, list[Value]] = {}
+        self._home: dict[Node | None, list[Node]] = {}  # The graph that each node is in.
+
+    def __call__(self, node: Node) -> Sequence[Value]:
+        match node:
+            case View(inputs=[x]) if type(node) in (View, Require) or self._gradients_taken:
+                if x.dims == node.output.dims and x.kind is node.output.kind:
+                    return [x]
+                if type(node) is not Require and type(x.producer) is View:
+                    return self(View(x.producer.inputs, node.outputs))
+            case Gather(inputs=[x, index]) if inner := self._gathered(x):
+                inputs = [inner.inputs[0], self._composed(inner, index)]
+                optional = inner.optional or node.optional
+                return self(Gather(inputs, node.outputs, optional, inner.sparse))
+            case SegmentSum(inputs=[x, bounds, *outer]) if self._gradients_taken and (
+                inner := self._gathered(x)
+            ):
+                index = self._composed(inner, *outer) if outer else inner.inputs[1]
+                return self(SegmentSum([inner.inputs[0], bounds, index], node.outputs))
+            case Map() if self._gradients_taken:
+                node.inputs = [_as_number(x) if x.dtype == node.dtype else x for x in node.inputs]
+        return self._once(node)
+
+    def _gathered(self, x: Value) -> Gather | None:
+        """A lookup outside this loop is left alone: its whole index would be redone each step."""
+        local = self._home.get(x.producer) is emitted()
+        return x.producer if local and isinstance(x.producer, Gather) else None
+
+    def _composed(self, inner: Gather, index: Value) -> Value:
+        return self._once(Host([inner.inputs[1], index], [ids(*index.dims)], indices.composed))[0]
+
+    def _once(self, node: Node) -> list[Value]:
+        if node.effect or node.body or isinstance(node, Watch | Gradient):
+            return record(node)
+        key = id(emitted()), _identity(node)
+        if key not in self._seen:
+            self._seen[key] = record(node)
+            self._home[node] = emitted()
+        return self._seen[key]
+
+
+def _as_number(x: Value) -> Value:
+    """A tensor that is one number throughout need not exist: kernels take numbers as they are."""
+    match x.producer:
+        case Map(function="copy", inputs=[Value(kind=Kind.NUMBER) as fill]):
+            return fill
+    return x
+
+
+def _identity(node: Node) -> Hashable:
+    attributes = [getattr(node, f.name) for f in fields(node)[len(fields(Node)) :]]
+    inputs = [x if x.constant is None else (repr(x.constant), x.dtype) for x in node.inputs]
+    outputs = [(y.dtype, *(None if d in node.outputs else d for d in y.dims)) for y in node.outputs]
+    return type(node), *attributes, *inputs, *outputs

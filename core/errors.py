@@ -1,0 +1,56 @@
+"""The errors that users see, and the way back from an op to the line that made it."""
+
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+
+class ProgramError(ValueError):
+    """A model, or the data fed to it, breaks a rule of one of its ops."""
+
+
+class JobError(RuntimeError):
+    """A distributed job cannot go on. The message names the process that is the cause."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's call that made an op or a variable."""
+
+    function: str = ""
+    file: str = ""
+    line: int = 0
+
+    @staticmethod
+    def of_caller() -> "Origin":
+        frame: FrameType | None = sys._getframe(1)
+        function = ""
+        while frame is not None:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package == "headrace":
+                function = frame.f_code.co_qualname
+            elif package != "contextlib":
+                return Origin(function, frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return Origin()
+
+
+@dataclass(frozen=True)
+class Site:
+    """What an error is blamed on: an op with its inputs' names, and where it came from."""
+
+    op: str
+    inputs: tuple[str, ...] = ()
+    origin: Origin = Origin()
+
+    def error(self, problem: object) -> ProgramError:
+        message = f"{self.op}({', '.join(self.inputs)}): {problem}"
+        if self.origin.file:
+            message += (
+                f"\n  made by {self.origin.function} at {self.origin.file}:{self.origin.line}"
+            )
+        return ProgramError(message)
+
+
+class RuleError(ValueError):
+    """A broken rule, raised where the op is not known. Whoever catches it adds the `Site`."""

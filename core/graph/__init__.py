@@ -1,0 +1,1 @@
+"""The single-assignment form that differentiation and the compiler work on."""

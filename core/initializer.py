@@ -1,0 +1,105 @@
+"""Initializers. Calling one on a variable appends the op that gives it its first value."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.core.ir.variable import Variable
+
+
+class Initializer:
+    def __call__(self, variable: Variable) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Constant(Initializer):
+    value: float = 0.0
+
+    def __call__(self, variable: Variable) -> None:
+        _append(variable, "fill_constant", value=self.value)
+
+
+@dataclass(frozen=True)
+class Uniform(Initializer):
+    low: float = -1.0
+    high: float = 1.0
+    seed: int = 0
+
+    def __call__(self, variable: Variable) -> None:
+        _append_random(variable, "uniform_random", min=self.low, max=self.high, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Normal(Initializer):
+    loc: float = 0.0
+    scale: float = 1.0
+    seed: int = 0
+
+    def __call__(self, variable: Variable) -> None:
+        _append_random(variable, "gaussian_random", mean=self.loc, std=self.scale, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Xavier(Initializer):
+    """Variance 2 / (fan_in + fan_out)."""
+
+    uniform: bool = True
+    fan_in: int | None = None
+    fan_out: int | None = None
+    seed: int = 0
+
+    def __call__(self, variable: Variable) -> None:
+        fan_in, fan_out = _fans(variable)
+        variance = 2 / ((self.fan_in or fan_in) + (self.fan_out or fan_out))
+        _with_variance(variance, self.uniform, self.seed)(variable)
+
+
+@dataclass(frozen=True)
+class MSRA(Initializer):
+    """Variance 2 / fan_in."""
+
+    uniform: bool = True
+    fan_in: int | None = None
+    seed: int = 0
+
+    def __call__(self, variable: Variable) -> None:
+        _with_variance(2 / (self.fan_in or _fans(variable)[0]), self.uniform, self.seed)(variable)
+
+
+@dataclass(frozen=True)
+class NumpyArrayInitializer(Initializer):
+    value: ArrayLike
+
+    def __call__(self, variable: Variable) -> None:
+        values = np.asarray(self.value, variable.dtype)
+        variable.block.append_op("assign_value", {}, {"Out": variable}, {"values": values})
+
+
+ConstantInitializer, UniformInitializer, NormalInitializer = Constant, Uniform, Normal
+XavierInitializer, MSRAInitializer = Xavier, MSRA
+
+
+def _with_variance(variance: float, uniform: bool, seed: int) -> Initializer:
+    limit = math.sqrt(3 * variance)
+    return Uniform(-limit, limit, seed) if uniform else Normal(0.0, math.sqrt(variance), seed)
+
+
+def _fans(variable: Variable) -> tuple[int, int]:
+    """A matrix is [in, out]; a convolution's filter is [out, in, *window]."""
+    shape = variable.shape or (1,)
+    if len(shape) <= 2:
+        return shape[0], shape[-1]
+    return shape[1] * math.prod(shape[2:]), shape[0] * math.prod(shape[2:])
+
+
+def _append_random(variable: Variable, op_type: str, **attrs: Any) -> None:
+    _append(variable, op_type, stream=variable.block.program.next_random_stream(), **attrs)
+
+
+def _append(variable: Variable, op_type: str, **attrs: Any) -> None:
+    attrs |= {"shape": variable.shape, "dtype": variable.dtype.name}
+    variable.block.append_op(op_type, {}, {"Out": variable}, attrs)

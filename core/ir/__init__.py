@@ -1,0 +1,1 @@
+"""The public IR: programs, blocks, operators and variables, as plain Python objects."""

@@ -1,0 +1,32 @@
+"""The programs that layers add to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headrace.core.ir.program import Program
+
+_main = Program()
+
+
+def default_main_program() -> Program:
+    return _main
+
+
+def default_startup_program() -> Program:
+    return _main.startup
+
+
+@contextmanager
+def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
+    """Build into `main_program`. Without a startup program, it keeps or inherits the one in use."""
+    global _main
+    for program in (main_program, startup_program or main_program):
+        if not isinstance(program, Program):
+            raise TypeError(f"program_guard takes Programs, not {type(program).__name__}")
+    if startup_program is not None or not main_program.startup.global_block().vars:
+        main_program.startup = startup_program or _main.startup
+    saved, _main = _main, main_program
+    try:
+        yield
+    finally:
+        _main = saved

@@ -1,0 +1,101 @@
+"""Variables: the named, typed places that operators read and write."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace.core.errors import Origin, RuleError
+
+if TYPE_CHECKING:
+    from headrace.core.ir.program import Block
+
+DTYPES = ("float32", "float64", "int32", "int64", "bool")
+
+
+class VarType(enum.Enum):
+    LOD_TENSOR = 0
+    SELECTED_ROWS = 1  # Some rows of a matrix: a sparse gradient.
+    LOD_TENSOR_ARRAY = 2
+    LOD_RANK_TABLE = 3
+
+
+def _operator(op_type: str, reflected: bool = False) -> Callable[[Variable, Any], Variable]:
+    def method(self: Variable, other: Any) -> Variable:
+        from headrace.core.layers.arithmetic import binary  # Layers are built on variables.
+
+        return binary(op_type, other, self) if reflected else binary(op_type, self, other)
+
+    return method
+
+
+@dataclass(eq=False, repr=False)
+class Variable:
+    """In a shape, -1 is a size that is known only when the program runs."""
+
+    block: Block
+    name: str
+    shape: tuple[int, ...] | None = None  # Until an op writes it. For an array, its entries'.
+    dtype: np.dtype[Any] = field(default=np.dtype("float32"))
+    lod_level: int = 0
+    type: VarType = VarType.LOD_TENSOR
+    persistable: bool = False  # Kept in the scope from one run to the next.
+    is_data: bool = False
+    stop_gradient: bool = False
+    rows_of: str = ""  # For optimizer state: the parameter that it is sharded along with.
+    origin: Origin = field(default_factory=Origin.of_caller)
+
+    __array_ufunc__ = None  # Makes `np.float32(2) * x` come to `__rmul__`.
+    __add__, __radd__ = _operator("elementwise_add"), _operator("elementwise_add", True)
+    __sub__, __rsub__ = _operator("elementwise_sub"), _operator("elementwise_sub", True)
+    __mul__, __rmul__ = _operator("elementwise_mul"), _operator("elementwise_mul", True)
+    __truediv__, __rtruediv__ = _operator("elementwise_div"), _operator("elementwise_div", True)
+    __lt__, __le__ = _operator("less_than"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
+
+    def __neg__(self) -> Variable:
+        return self * -1
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"{self.name!r} has no value while the model is built, so it is neither true nor false"
+        )
+
+    def describe(self) -> str:
+        shape = "?" if self.shape is None else ", ".join(map(str, self.shape))
+        notes = [self.type.name.lower()] if self.type is not VarType.LOD_TENSOR else []
+        notes += [f"lod_level={self.lod_level}"] if self.lod_level else []
+        return " ".join([f"{self.dtype}[{shape}]", *notes])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name}: {self.describe()})"
+
+
+@dataclass(eq=False, repr=False)
+class Parameter(Variable):
+    trainable: bool = True
+    learning_rate: float = 1.0  # A factor on the optimizer's rate.
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    with suppress(TypeError):
+        if dtype is not None and np.dtype(dtype).name in DTYPES:
+            return np.dtype(np.dtype(dtype).name)
+    raise RuleError(f"dtype {dtype!r} is not one of {', '.join(DTYPES)}")
+
+
+def as_shape(shape: Iterable[int | None]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(-1 if size is None else operator.index(size) for size in shape)
+    except TypeError:
+        raise RuleError(f"a shape is a list of whole numbers, not {shape!r}") from None
+    if any(size < -1 for size in sizes):
+        raise RuleError(f"shape {list(sizes)} has a negative size other than -1")
+    return sizes

@@ -1,0 +1,63 @@
+"""What every layer does: append an op to the current block, and create parameters."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from headrace.core.initializer import Constant, Initializer, Xavier
+from headrace.core.ir import unique_name
+from headrace.core.ir.defaults import default_main_program
+from headrace.core.ir.program import Block, Slots
+from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.ops.registry import Definition, definition
+from headrace.core.param_attr import ParamAttrLike, as_param_attr
+
+
+def current_block() -> Block:
+    return default_main_program().current_block()
+
+
+def temporary(stem: str, name: str | None = None) -> Variable:
+    return current_block().create_var(unique_name.generate(f"{name or stem}.tmp"))
+
+
+def call(
+    op_type: str, *inputs: Any, out: Variable | None = None, name: str | None = None, **attrs: Any
+) -> Variable:
+    """Append an op that has one output, given its inputs in the order of its slots."""
+    rule = definition(op_type)
+    assert isinstance(rule, Definition)
+    slots: Slots = dict(zip(rule.inputs, inputs, strict=True))
+    out = temporary(op_type, name) if out is None else out
+    current_block().append_op(op_type, slots, {rule.outputs[-1]: out}, attrs)
+    return out
+
+
+def activated(x: Variable, act: str | None) -> Variable:
+    return x if act is None else call(act, x)
+
+
+def parameter(
+    attr: ParamAttrLike,
+    stem: str,
+    shape: Iterable[int],
+    dtype: DTypeLike,
+    default: Initializer | None = None,
+    is_bias: bool = False,
+) -> Parameter:
+    options = as_param_attr(attr)
+    return current_block().create_parameter(
+        options.name or unique_name.generate(f"{stem}.{'b' if is_bias else 'w'}"),
+        shape,
+        dtype,
+        options.initializer or default or (Constant() if is_bias else Xavier()),
+        trainable=options.trainable,
+        learning_rate=options.learning_rate,
+    )
+
+
+def variable(x: object, layer: str) -> Variable:
+    if not isinstance(x, Variable):
+        raise TypeError(f"{layer} takes a Variable, not {type(x).__name__}")
+    return x

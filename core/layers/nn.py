@@ -1,0 +1,127 @@
+"""Layers with parameters, pooling, and losses."""
+
+import math
+from collections.abc import Sequence
+
+from numpy.typing import DTypeLike
+
+from headrace.core.errors import Origin, Site
+from headrace.core.ir import unique_name
+from headrace.core.ir.variable import Variable
+from headrace.core.layers.helper import (
+    activated,
+    call,
+    current_block,
+    parameter,
+    temporary,
+    variable,
+)
+from headrace.core.param_attr import ParamAttrLike
+
+
+def fc(
+    input: Variable | Sequence[Variable],
+    size: int,
+    num_flatten_dims: int = 1,
+    param_attr: ParamAttrLike | list[ParamAttrLike] = None,
+    bias_attr: ParamAttrLike = None,
+    act: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """act(sum of input @ weight over the inputs + bias). `bias_attr=False` leaves the bias out."""
+    inputs = [variable(x, "fc") for x in (input if isinstance(input, list | tuple) else [input])]
+    attrs = param_attr if isinstance(param_attr, list) else [param_attr] * len(inputs)
+    site = Site("fc", tuple(x.name for x in inputs), Origin.of_caller())
+    if not inputs or len(attrs) != len(inputs):
+        raise site.error(f"it has {len(inputs)} inputs and {len(attrs)} param_attr")
+    stem, products = name or unique_name.generate("fc"), []
+    for x, attr in zip(inputs, attrs, strict=True):
+        features = (x.shape or ())[num_flatten_dims:]
+        if not features or -1 in features:
+            raise site.error(
+                f"the sizes of {x.describe()} must be known from axis {num_flatten_dims} on"
+            )
+        weight = parameter(attr, stem, [math.prod(features), size], x.dtype)
+        split = num_flatten_dims % len(x.shape or ())
+        products.append(call("mul", x, weight, x_num_col_dims=split, name=stem))
+    out = products[0] if len(products) == 1 else call("sum", products, name=stem)
+    if bias_attr is not False:
+        bias = parameter(bias_attr, stem, [size], out.dtype, is_bias=True)
+        out = call("elementwise_add", out, bias, name=stem)
+    return activated(out, act)
+
+
+def embedding(
+    input: Variable,
+    size: Sequence[int],
+    is_sparse: bool = False,
+    is_distributed: bool = False,
+    padding_idx: int | None = None,
+    param_attr: ParamAttrLike = None,
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    """A row of a table of `size` for each id. `padding_idx` gives zeros, and no gradient.
+
+    With `is_sparse` (or `is_distributed`, which means the same) only the rows in use are updated
+    and sent. That changes the cost, never the result.
+    """
+    stem = unique_name.generate("embedding")
+    table = parameter(param_attr, stem, size, dtype)
+    if padding_idx is not None and padding_idx < 0:
+        padding_idx += size[0]
+    sparse = is_sparse or is_distributed
+    return call("lookup_table", table, input, is_sparse=sparse, padding_idx=padding_idx, name=stem)
+
+
+def sequence_pool(
+    input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0
+) -> Variable:
+    """One row for each innermost sequence: its average, sum, sqrt (sum / √n), max, last or first."""
+    return call("sequence_pool", input, pooltype=pool_type.upper(), pad_value=pad_value)
+
+
+def sequence_first_step(input: Variable) -> Variable:
+    return sequence_pool(input, "first")
+
+
+def sequence_last_step(input: Variable) -> Variable:
+    return sequence_pool(input, "last")
+
+
+def cross_entropy(
+    input: Variable, label: Variable, soft_label: bool = False, ignore_index: int = -100
+) -> Variable:
+    """-log(input[label]), for probabilities."""
+    return call("cross_entropy", input, label, soft_label=soft_label, ignore_index=ignore_index)
+
+
+def softmax_with_cross_entropy(
+    logits: Variable,
+    label: Variable,
+    soft_label: bool = False,
+    ignore_index: int = -100,
+    numeric_stable_mode: bool = True,
+    return_softmax: bool = False,
+) -> Variable | tuple[Variable, Variable]:
+    op_type = "softmax_with_cross_entropy"
+    loss, softmax = temporary(op_type), temporary(op_type)
+    attrs = {"soft_label": soft_label, "ignore_index": ignore_index}
+    current_block().append_op(
+        op_type, {"Logits": logits, "Label": label}, {"Softmax": softmax, "Loss": loss}, attrs
+    )
+    return (loss, softmax) if return_softmax else loss
+
+
+def sigmoid_cross_entropy_with_logits(
+    x: Variable, label: Variable, ignore_index: int = -100, name: str | None = None
+) -> Variable:
+    return call("sigmoid_cross_entropy_with_logits", x, label, ignore_index=ignore_index, name=name)
+
+
+def square_error_cost(input: Variable, label: Variable) -> Variable:
+    return call("square_error_cost", input, label)
+
+
+def accuracy(input: Variable, label: Variable, k: int = 1) -> Variable:
+    """The share of the batch whose label is among the `k` highest scores."""
+    return call("accuracy", input, label, k=k)

@@ -1,0 +1,183 @@
+"""Layers that declare, fill and rearrange tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace.core.backends.base import HostArray
+from headrace.core.errors import Origin, Site
+from headrace.core.initializer import Constant, Initializer
+from headrace.core.ir import unique_name
+from headrace.core.ir.defaults import default_main_program
+from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.layers.helper import (
+    activated,
+    call,
+    current_block,
+    parameter,
+    temporary,
+    variable,
+)
+from headrace.core.param_attr import ParamAttrLike
+
+
+def data(
+    name: str,
+    shape: Iterable[int | None],
+    append_batch_size: bool = True,
+    dtype: DTypeLike = "float32",
+    lod_level: int = 0,
+    *,
+    stop_gradient: bool = True,
+) -> Variable:
+    """An input. The batch is put in front of `shape`, unless that has an unknown size already."""
+    sizes = list(shape)
+    if append_batch_size and None not in sizes and -1 not in sizes:
+        sizes.insert(0, -1)
+    if lod_level < 0 or (lod_level and sizes[:1] not in ([-1], [None])):
+        site = Site("data", (name,), Origin.of_caller())
+        raise site.error(
+            f"lod_level {lod_level} needs to be positive, with rows of unknown number, not {sizes}"
+        )
+    block = default_main_program().global_block()
+    return block.create_var(
+        name, sizes, dtype, lod_level=lod_level, is_data=True, stop_gradient=stop_gradient
+    )
+
+
+def create_parameter(
+    shape: Iterable[int],
+    dtype: DTypeLike,
+    name: str | None = None,
+    attr: ParamAttrLike = None,
+    is_bias: bool = False,
+    default_initializer: Initializer | None = None,
+) -> Parameter:
+    stem = unique_name.generate("create_parameter")
+    return parameter(attr or name, stem, shape, dtype, default_initializer, is_bias)
+
+
+def create_global_var(
+    shape: Iterable[int],
+    value: float,
+    dtype: DTypeLike,
+    persistable: bool = True,
+    *,
+    name: str | None = None,
+) -> Variable:
+    """State that is not trained, such as a counter. It always persists."""
+    return current_block().create_state(name, shape, dtype, Constant(value))
+
+
+def fill_constant(
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    value: float,
+    force_cpu: bool = False,
+    out: Variable | None = None,
+) -> Variable:
+    return call("fill_constant", shape=shape, dtype=_name(dtype), value=value, out=out)
+
+
+def zeros(shape: Sequence[int], dtype: DTypeLike, force_cpu: bool = False) -> Variable:
+    return fill_constant(shape, dtype, 0)
+
+
+def ones(shape: Sequence[int], dtype: DTypeLike, force_cpu: bool = False) -> Variable:
+    return fill_constant(shape, dtype, 1)
+
+
+def zeros_like(x: Variable, out: Variable | None = None) -> Variable:
+    return call("fill_any_like", x, value=0, out=out)
+
+
+def ones_like(x: Variable, out: Variable | None = None) -> Variable:
+    return call("fill_any_like", x, value=1, out=out)
+
+
+def fill_constant_batch_size_like(
+    input: Variable,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    value: float,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Variable:
+    axes: dict[str, Any] = {"input_dim_idx": input_dim_idx, "output_dim_idx": output_dim_idx}
+    return call(
+        "fill_constant_batch_size_like", input, shape=shape, dtype=_name(dtype), value=value, **axes
+    )
+
+
+def uniform_random(
+    shape: Sequence[int],
+    dtype: DTypeLike = "float32",
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+) -> Variable:
+    return _random("uniform_random", shape=shape, dtype=_name(dtype), min=min, max=max, seed=seed)
+
+
+def gaussian_random(
+    shape: Sequence[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    return _random(
+        "gaussian_random", shape=shape, dtype=_name(dtype), mean=mean, std=std, seed=seed
+    )
+
+
+def assign(input: Variable | HostArray, output: Variable | None = None) -> Variable:
+    if isinstance(input, np.ndarray):
+        return call("assign_value", values=input, out=output)
+    return call("assign", input, out=output)
+
+
+def cast(x: Variable, dtype: DTypeLike) -> Variable:
+    return call("cast", x, dtype=_name(dtype))
+
+
+def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
+    return call("concat", list(input), axis=axis, name=name)
+
+
+def split(
+    input: Variable, num_or_sections: int | Sequence[int], dim: int = -1, name: str | None = None
+) -> list[Variable]:
+    """Into that many equal parts, or into parts of those sizes."""
+    shape, sections = variable(input, "split").shape or (), num_or_sections
+    if isinstance(sections, int):
+        size = shape[dim] if -len(shape) <= dim < len(shape) else 0
+        sections = [size // max(sections, 1)] * sections
+    parts = [temporary("split", name) for _ in sections]
+    current_block().append_op(
+        "split", {"X": input}, {"Out": parts}, {"sections": sections, "axis": dim}
+    )
+    return parts
+
+
+def reshape(
+    x: Variable,
+    shape: Sequence[int],
+    *,
+    act: str | None = None,
+    inplace: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """In `shape`, 0 keeps the input's size at that place, and one -1 takes what is left."""
+    return activated(call("reshape", x, shape=shape, name=name), act)
+
+
+def _random(op_type: str, **attrs: Any) -> Variable:
+    """Its stream is negative, so that it differs from those that initialise parameters."""
+    return call(op_type, stream=-default_main_program().next_random_stream(), **attrs)
+
+
+def _name(dtype: DTypeLike) -> str:
+    return dtype if isinstance(dtype, str) else np.dtype(dtype).name

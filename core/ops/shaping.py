@@ -1,0 +1,96 @@
+"""Ops that rearrange elements, and the embedding lookup."""
+
+import math
+
+from headrace.core.errors import RuleError
+from headrace.core.graph.nodes import emit
+from headrace.core.graph.values import Dim, Value, as_value, like, number
+from headrace.core.ops.registry import op
+from headrace.core.ops.traced import axis_of, sharing_lod
+from headrace.core.primitives import indices, layout
+from headrace.core.primitives.basic import (
+    Host,
+    RowWiseHost,
+    floats,
+    product,
+    require,
+    view,
+    with_lod,
+)
+from headrace.core.primitives.elementwise import cast
+from headrace.core.primitives.rows import gather
+
+
+@op("X -> Out")
+def assign(x: Value) -> Value:
+    return x
+
+
+@op("X -> Out")
+def concat(xs: list[Value], *, axis: int = 0) -> Value:
+    axis = axis_of(xs[0], axis)
+    return sharing_lod(layout.concat(xs, axis), *(xs if axis else ()))
+
+
+@op("X -> Out")
+def split(x: Value, *, sections: list[int], axis: int = -1) -> list[Value]:
+    axis = axis_of(x, axis)
+    if not sections or min(sections) < 0 or sum(sections) != x.dims[axis]:
+        raise RuleError(f"sections {sections} do not add up to axis {axis} of {x}")
+    return [with_lod(piece, x.lod if axis else ()) for piece in layout.split(x, sections, axis)]
+
+
+@op("X -> Out")
+def reshape(x: Value, *, shape: list[int]) -> Value:
+    """In `shape`, 0 keeps the input's size at that place, and one -1 takes what is left."""
+    result = _reshaped(x, shape)
+    return with_lod(result, x.lod if result.dims[:1] == x.dims[:1] else ())
+
+
+def _reshaped(x: Value, shape: list[int]) -> Value:
+    if shape.count(-1) > 1 or min(shape, default=-2) < -1 or 0 in shape[len(x.dims) :]:
+        raise RuleError(f"{shape} is no valid new shape for {x}")
+    dims: list[Dim] = [x.dims[k] if size == 0 else size for k, size in enumerate(shape)]
+    # Sizes that are kept cancel out; the others must account for the same number of elements.
+    old = [dim for k, dim in enumerate(x.dims) if k >= len(shape) or shape[k] != 0]
+    unknown = [dim for dim in old if isinstance(dim, Value)]
+    known = math.prod(dim for dim in old if isinstance(dim, int))
+    wanted = math.prod(size for size in shape if size > 0)
+    if not unknown and (known % wanted if -1 in shape else known != wanted):
+        raise RuleError(f"{x} cannot take the shape {shape}")
+    if -1 not in shape:
+        return view(require(view(x, product(x.dims)), product(dims)), *dims)
+    if known % wanted:
+        left: Dim = emit(Host([as_value(product(old))], [number()], _quotient, (wanted,)))
+    else:
+        left = product([known // wanted, *unknown])
+    dims[shape.index(-1)] = left
+    return view(x, *dims)
+
+
+def _quotient(divisor: int, elements: int) -> int:
+    if elements % divisor:
+        raise RuleError(f"{elements} elements do not divide into parts of {divisor}")
+    return elements // divisor
+
+
+@op("W Ids -> Out")
+def lookup_table(
+    table: Value, ids: Value, *, is_sparse: bool = False, padding_idx: int | None = None
+) -> Value:
+    """A row of the table for each id. A last axis of size 1 is dropped from the ids' shape."""
+    floats(table)
+    if len(table.dims) != 2 or -1 in table.shape:
+        raise RuleError(f"the table must be a matrix of known shape, not {table}")
+    dims = ids.dims[:-1] if len(ids.dims) > 1 and ids.dims[-1] == 1 else ids.dims
+    index = checked_ids("id", view(ids, product(dims)), table.shape[0], padding_idx)
+    found = gather(table, index, optional=padding_idx is not None, sparse=is_sparse)
+    return with_lod(view(found, *dims, table.dims[1]), ids.lod)
+
+
+def checked_ids(what: str, ids: Value, limit: int, skip: int | None) -> Value:
+    """`ids` as int64, known to be below `limit`, with `skip` turned into -1."""
+    if ids.dtype not in ("int32", "int64"):
+        raise RuleError(f"each {what} must be int64 or int32, not {ids.dtype}")
+    ids = cast(ids, "int64")
+    return emit(RowWiseHost([ids], [like(ids)], indices.checked, (what, limit, skip)))

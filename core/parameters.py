@@ -1,0 +1,66 @@
+"""The parameter dict."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.core.backends.base import HostArray
+from headrace.core.errors import ProgramError
+from headrace.core.ir.defaults import default_main_program
+from headrace.core.ir.program import Program
+from headrace.core.scope import Scope, Stored, global_scope
+
+
+class Parameters(Mapping[str, HostArray]):
+    """A model's parameters by name, in the order of their creation.
+
+    The order matters because sharding depends on it. Each trainer works out which server holds
+    which rows by walking this dict, and they all agree only since it is the same everywhere.
+    Unlike the order of names, it is not disturbed by renaming a layer or by adding one at the end.
+
+    Values are read-only copies. Change one by assigning to its name.
+    """
+
+    def __init__(self, program: Program | None = None, scope: Scope | None = None) -> None:
+        parameters = (program or default_main_program()).all_parameters()
+        self._shapes = {parameter.name: parameter.shape or () for parameter in parameters}
+        self._scope = scope or global_scope()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __getitem__(self, name: str) -> HostArray:
+        value = np.asarray(self._stored(name))
+        value.flags.writeable = False  # Changing the copy would silently change nothing.
+        return value
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        self._stored(name).set(value)
+
+    def get(self, name: str) -> HostArray:  # type: ignore[override]
+        """Unlike a dict's, it raises KeyError for an unknown name."""
+        return self[name]
+
+    def set(self, name: str, value: ArrayLike) -> None:
+        self[name] = value
+
+    def get_shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._shapes:
+            raise KeyError(f"there is no parameter {name!r}; there are {', '.join(self)}")
+        return self._shapes[name]
+
+    def _stored(self, name: str) -> Stored:
+        self.get_shape(name)
+        if stored := self._scope.find_var(name):
+            return stored
+        raise ProgramError(f"{name!r} has no value yet; run the startup program first")
+
+    def __repr__(self) -> str:
+        return f"Parameters({self._shapes})"

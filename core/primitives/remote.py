@@ -1,0 +1,98 @@
+"""A trainer's exchanges with its servers. Each takes the link as its first input."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from headrace.core.backends.base import HostArray
+from headrace.core.graph.nodes import Contributions, Node, emit, record
+from headrace.core.graph.values import Rows, Value, like
+from headrace.core.primitives.basic import Host
+from headrace.core.primitives.indices import Index
+
+
+class Link(Protocol):
+    """The trainer's side of the protocol, as a compiled program sees it. Arrays are flat."""
+
+    def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
+        """The given rows, or all, of each parameter, in one round trip."""
+
+    def push(self, name: str, rows: Index | None, gradient: HostArray) -> None: ...
+
+    def end_push(self, weight: float, additive: bool) -> None: ...
+
+    def all_sum(self, values: HostArray) -> HostArray:
+        """The sum of every trainer's `values`."""
+
+
+@dataclass(eq=False)
+class Remote(Node):
+    """A parameter that lives on the servers. A pass turns each use of it into a `Pull`."""
+
+    name: str
+    is_table: bool
+
+
+class Pull(Host):
+    @property
+    def wanted(self) -> tuple[tuple[str, bool], ...]:
+        """(parameter, by rows) for each output. Each that is by rows has an index as input."""
+        return cast(tuple[tuple[str, bool], ...], self.options[0])
+
+
+def pull(link: Value, name: str, result: Value, *index: Value) -> Value:
+    return emit(Pull([link, *index], [result], fetch, (((name, bool(index)),),)))
+
+
+def fetch(wanted: Sequence[tuple[str, bool]], link: Link, *indices: Index) -> Any:
+    rows = iter(indices)
+    values = link.pull([(name, next(rows) if by_rows else None) for name, by_rows in wanted])
+    return values if len(values) > 1 else values[0]
+
+
+class Push(Host):
+    effect = True
+
+
+def push(link: Value, name: str, gradient: Value | Rows) -> None:
+    parts = [gradient.data, gradient.index] if isinstance(gradient, Rows) else [gradient]
+    record(Push([link, *parts], [], _push, (name,)))
+
+
+def _push(name: str, link: Link, gradient: HostArray, rows: Index | None = None) -> None:
+    link.push(name, rows, gradient)
+
+
+class EndPush(Host):
+    effect = True
+
+
+def marker(weight: int, additive: int) -> HostArray:
+    return np.array([weight, additive], np.float64)
+
+
+def end_push(link: Value, marker: Value) -> None:
+    record(EndPush([link, marker], [], _end_push))
+
+
+def _end_push(link: Link, marker: HostArray) -> None:
+    link.end_push(float(marker[0]), bool(marker[1]))
+
+
+class AllSum(Host):
+    differentiable = True
+
+    def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
+        link, x = self.inputs
+        assert grads[0] is not None
+        yield x, all_sum(link, grads[0])
+
+
+def all_sum(link: Value, x: Value) -> Value:
+    return emit(AllSum([link, x], [like(x)], _all_sum))
+
+
+def _all_sum(link: Link, x: HostArray) -> HostArray:
+    return link.all_sum(x.astype(np.float64)).astype(x.dtype)

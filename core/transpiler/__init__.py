@@ -1,0 +1,1 @@
+"""Splitting a training program between trainers and parameter servers."""

@@ -1,0 +1,118 @@
+"""The placement plan: which server holds which rows of each parameter. It is plain data."""
+
+import json
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from headrace.core.ir.operator import Role
+from headrace.core.ir.program import Program
+from headrace.core.ir.variable import Parameter
+
+MIN_BLOCK_SIZE = 8192  # In elements. A parameter of less than two such blocks is not cut.
+
+
+@dataclass(frozen=True)
+class Placement:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    is_table: bool  # Trainers fetch its rows by id, and never hold all of it.
+    rows: dict[int, range]  # For each server that has any, the rows that it holds.
+
+    @cached_property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Plan:
+    servers: int
+    placements: dict[str, Placement]  # In the order of creation.
+
+    def held_by(self, server: int) -> dict[str, range]:
+        return {name: p.rows[server] for name, p in self.placements.items() if server in p.rows}
+
+    def to_json(self) -> str:
+        placements = [
+            [
+                p.name,
+                p.shape,
+                p.dtype,
+                p.is_table,
+                [[s, r.start, r.stop, r.step] for s, r in p.rows.items()],
+            ]
+            for p in self.placements.values()
+        ]
+        return json.dumps([self.servers, placements])
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        servers, placements = json.loads(text)
+        return Plan(
+            servers,
+            {
+                name: Placement(
+                    name, tuple(shape), dtype, is_table, {s: range(*r) for s, *r in rows}
+                )
+                for name, shape, dtype, is_table, rows in placements
+            },
+        )
+
+
+def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE) -> Plan:
+    """Spread each table's rows by id, so that hot ids are shared out as well. Lay the other
+    parameters end to end in the order of creation, and give each server an equal stretch."""
+    parameters, tables = program.all_parameters(), table_names(program)
+    stretches = _stretches([p for p in parameters if p.name not in tables], servers, min_block_size)
+    placements = {}
+    for parameter in parameters:
+        name, shape = parameter.name, parameter.shape or ()
+        by_id = {
+            server: range(server, shape[0], servers) for server in range(min(servers, shape[0]))
+        }
+        placements[name] = Placement(
+            name, shape, parameter.dtype.name, name in tables, stretches.get(name, by_id)
+        )
+    return Plan(servers, placements)
+
+
+def table_names(program: Program) -> Collection[str]:
+    """The parameters that the model reads through sparse lookups and in no other way."""
+    sparse, dense = set(), set()
+    for block in program.blocks:
+        for op in block.ops:
+            if op.type == "lookup_table" and op.all_attrs().get("is_sparse"):
+                sparse.update(op.input("W"))
+            elif op.role is Role.FORWARD and not op.has_attr("sub_block"):
+                dense.update(op.input_arg_names)
+            elif op.type == "recurrent":
+                dense.update(op.input("X"), op.input("Static"), op.input("Initial"))
+    return sparse - dense
+
+
+def _stretches(
+    parameters: Sequence[Parameter], servers: int, min_block_size: float
+) -> dict[str, dict[int, range]]:
+    sizes = [math.prod(p.shape or ()) * p.dtype.itemsize for p in parameters]
+    total, start, stretches = sum(sizes), 0, {}
+    for parameter, size in zip(parameters, sizes, strict=True):
+        height = (parameter.shape or (1,))[0]
+        if size < 2 * min_block_size * parameter.dtype.itemsize:
+            rows = {(2 * start + size) * servers // (2 * total): range(height)}  # By its middle.
+        else:
+            cuts = [
+                round((total * server / servers - start) / size * height)
+                for server in range(servers + 1)
+            ]
+            rows = {s: range(max(cuts[s], 0), min(cuts[s + 1], height)) for s in range(servers)}
+        stretches[parameter.name] = {server: part for server, part in rows.items() if part}
+        start += size
+    return stretches

@@ -1,0 +1,124 @@
+"""A server's programs: the optimizer ops, on the rows that it holds."""
+
+from dataclasses import replace
+
+from headrace.core.errors import Site
+from headrace.core.ir.operator import Operator, Role
+from headrace.core.ir.program import Block, Program
+from headrace.core.ir.slicing import needed_ops
+from headrace.core.ir.variable import Variable
+from headrace.core.ops.registry import Definition, definition
+from headrace.core.transpiler.plan import Plan
+from headrace.core.transpiler.trainer_side import backward_op, sent_gradients
+
+
+def server_program(program: Program, plan: Plan, server: int, trainers: int) -> Program:
+    """One `listen_and_serv` op, whose block merges the trainers' gradients and applies them."""
+    builder = _ServerBuilder(program, plan.held_by(server))
+    root, step = builder.main.global_block(), builder.step
+    for name in builder.held:
+        builder.declare(program.global_block().var(name))
+
+    grads = {name: grad for name, grad in sent_gradients(program).items() if name in builder.held}
+    weights = root.create_var("@WEIGHTS@", [trainers], "float64", is_data=True)
+    received = []
+    for name, grad in grads.items():
+        param, kind = root.var(name), program.global_block().var(grad).type
+        shares = [
+            root.create_var(
+                f"{grad}.trainer_{k}", param.shape, param.dtype, type=kind, is_data=True
+            )
+            for k in range(trainers)
+        ]
+        step.append_op(
+            "merge_gradients", {"X": shares, "Weights": weights}, {"Out": step.create_var(grad)}
+        )
+        received += shares
+    for op, owner in _owned_ops(program):
+        if owner is None or owner in builder.held:
+            builder.copy(op)
+
+    attrs = {"sub_block": step, "server": server, "trainers": trainers, "parameters": list(grads)}
+    root.append_op(
+        "listen_and_serv", {"X": received, "Weights": weights}, {}, attrs | {"plan": plan.to_json()}
+    )
+    return builder.main
+
+
+def _owned_ops(program: Program) -> list[tuple[Operator, str | None]]:
+    """The ops that follow the gradients, each with the parameter whose rows it works on.
+
+    One with no owner, such as a learning rate's, runs on every server.
+    """
+    block, backward = program.global_block(), backward_op(program)
+    updated = {name for op in block.ops if op.role is Role.OPTIMIZE for name in op.output_arg_names}
+    owners = {grad: name for name, grad in sent_gradients(program).items()}
+    owners |= {parameter.name: parameter.name for parameter in block.all_parameters()}
+    owners |= {name: variable.rows_of for name, variable in block.vars.items() if variable.rows_of}
+    owned: list[tuple[Operator, str | None]] = []
+    for op in needed_ops([op for op in block.ops if op is not backward], updated):
+        found = {owners[name] for name in op.input_arg_names if name in owners}
+        owner = min(found, default=None)
+        if any(block.var(name).is_data for name in op.input_arg_names):
+            raise op.site.error("the optimizer depends on it, but servers never see the data")
+        if not isinstance(definition(op.type), Definition):
+            raise op.site.error("the optimizer depends on it, but servers run no loops")
+        if len(found) > 1 or (owner and not _keeps_rows(op, block.var(owner))):
+            raise op.site.error(
+                "the optimizer depends on it, but it mixes rows that different servers hold"
+            )
+        owners |= dict.fromkeys(op.output_arg_names, owner) if owner else {}
+        owned.append((op, owner))
+    return owned
+
+
+def _keeps_rows(op: Operator, parameter: Variable) -> bool:
+    inputs = [op.block.var(name).shape for name in op.input_arg_names]
+    outputs = [op.block.var(name).shape for name in op.output_arg_names]
+    return (
+        set(outputs) == {parameter.shape}
+        and set(inputs) <= {parameter.shape, (1,)}
+        and op.type != "mul"
+    )
+
+
+class _ServerBuilder:
+    def __init__(self, source: Program, held: dict[str, range]) -> None:
+        self.source, self.held = source, held
+        self.main = Program()
+        self.main.role = Role.OPTIMIZE
+        self.main.random_seed = source.random_seed
+        self.main.startup.random_seed = source.startup.random_seed
+        self.step = self.main.create_block()
+        self._init_ops = {
+            name: op for op in source.startup.global_block().ops for name in op.output_arg_names
+        }
+
+    def copy(self, op: Operator) -> None:
+        for name in (*op.input_arg_names, *op.output_arg_names):
+            self.declare(op.block.var(name))
+        _append_copy(self.step, op)
+
+    def declare(self, variable: Variable) -> None:
+        """State is declared with this server's rows, and gets its init op for just those."""
+        if self.step.has_var(variable.name):
+            return
+        if not variable.persistable:
+            self.step.create_var(variable.name)
+            return
+        rows = self.held.get(variable.rows_of or variable.name)
+        height, *row_shape = variable.shape or (0,)
+        shape = (height if rows is None else len(rows), *row_shape)
+        startup = self.main.startup.global_block()
+        for block in (self.main.global_block(), startup):
+            block.vars[variable.name] = replace(variable, block=block, shape=shape)
+        if variable.name not in self._init_ops:
+            raise Site("state", (variable.name,), variable.origin).error(
+                "the startup program does not initialise it"
+            )
+        part = {} if rows is None else {"rows": [rows.start, rows.stop, rows.step]}
+        _append_copy(startup, self._init_ops[variable.name], **part)
+
+
+def _append_copy(block: Block, op: Operator, **attrs: list[int]) -> None:
+    block.append_op(op.type, op.inputs, op.outputs, op.all_attrs() | attrs).origin = op.origin

@@ -1,0 +1,77 @@
+"""The trainer's programs: pull, forward, backward, push."""
+
+from collections.abc import Sequence
+
+from headrace.core.errors import ProgramError
+from headrace.core.ir.operator import Operator, Role
+from headrace.core.ir.program import Program
+from headrace.core.ir.slicing import pruned
+from headrace.core.ir.variable import Parameter
+from headrace.core.transpiler.plan import Plan
+
+
+def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
+    """`program` without its optimizer ops. Its startup initialises only what stays local."""
+    moved = [op for op in program.global_block().ops if op.role is Role.OPTIMIZE]
+    twin = reading_from_servers(program, plan)
+    block = twin.global_block()
+    block.ops = [op for op in block.ops if op.role is not Role.OPTIMIZE]
+    _check_no_feedback(block.ops, moved, plan)
+
+    grads, backward = sent_gradients(program), backward_op(twin)
+    weight = block.create_var("@PUSH_WEIGHT@", [2], "float64")
+    backward.outputs["Weight"] = [weight.name]
+    backward.set_attr("trainers", trainers)
+    with twin.building_in(block, Role.BACKWARD):
+        block.append_op(
+            "send", {"X": list(grads.values()), "Weight": weight}, {}, {"parameters": list(grads)}
+        )
+
+    used = {name for op in block.ops for name in (*op.input_arg_names, *op.output_arg_names)}
+    block.vars = {name: v for name, v in block.vars.items() if name in used or v.is_data}
+    local = [
+        name for name, v in block.vars.items() if v.persistable and name not in plan.placements
+    ]
+    twin.startup = pruned(program.startup, local)
+    return twin
+
+
+def reading_from_servers(program: Program, plan: Plan) -> Program:
+    """A copy that gets the plan's parameters from the servers and not from its scope."""
+    twin = program.clone()
+    block = twin.global_block()
+    remote = [placement for placement in plan.placements.values() if placement.name in block.vars]
+    for placement in remote:
+        if (
+            variable := block.vars[placement.name]
+        ).shape != placement.shape or variable.dtype != placement.dtype:
+            raise ProgramError(
+                f"the servers hold {placement.dtype}{list(placement.shape)} for {variable!r}"
+            )
+    tables = [placement.name for placement in remote if placement.is_table]
+    block.prepend_op(
+        "recv", {}, {"Out": [placement.name for placement in remote]}, {"tables": tables}
+    )
+    return twin
+
+
+def backward_op(program: Program) -> Operator:
+    ops = program.global_block().ops
+    found = [op for op in ops if op.type == "backward"]
+    if len(found) != 1 or not any(op.role is Role.OPTIMIZE for op in ops):
+        raise ProgramError("to be distributed, a program needs one call of an optimizer's minimize")
+    return found[0]
+
+
+def sent_gradients(program: Program) -> dict[str, str]:
+    """For each parameter that has a gradient, that variable's name."""
+    op = backward_op(program)
+    pairs = zip(op.input_variables("X"), op.output("Grad"), strict=True)
+    return {x.name: grad for x, grad in pairs if isinstance(x, Parameter)}
+
+
+def _check_no_feedback(kept: Sequence[Operator], moved: Sequence[Operator], plan: Plan) -> None:
+    on_servers = {name for op in moved for name in op.output_arg_names} - plan.placements.keys()
+    for op in kept:
+        if names := on_servers.intersection(op.input_arg_names):
+            raise op.site.error(f"it reads {min(names)!r}, which only the servers' optimizer keeps")

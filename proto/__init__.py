@@ -1,0 +1,1 @@
+"""The wire: protobuf messages, tensor framing, and channel and server set-up."""

@@ -1,0 +1,1 @@
+"""The parameter server: shards, coordination, and the gRPC services round them."""

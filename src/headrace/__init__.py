@@ -1,0 +1,59 @@
+"""Headrace: distributed training with parameter servers."""
+
+from headrace.core import initializer, layers, optimizer
+from headrace.core.backends import CPUPlace
+from headrace.core.backward import append_backward, gradients
+from headrace.core.errors import JobError, ProgramError
+from headrace.core.feeding import DataFeeder
+from headrace.core.ir import unique_name
+from headrace.core.ir.attributes import AttrType
+from headrace.core.ir.defaults import default_main_program, default_startup_program, program_guard
+from headrace.core.ir.operator import Operator
+from headrace.core.ir.program import Block, Program
+from headrace.core.ir.variable import Parameter, Variable, VarType
+from headrace.core.param_attr import ParamAttr
+from headrace.core.parameters import Parameters
+from headrace.core.scope import Scope, global_scope, scope_guard
+from headrace.core.tensors import LoDTensor, SelectedRows, create_lod_tensor
+from headrace.core.transpiler.api import DistributeTranspiler, DistributeTranspilerConfig
+from headrace.deploy.executor import Executor
+from headrace.trainer import metrics
+from headrace.trainer.trainer import Trainer
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "AttrType",
+    "Block",
+    "CPUPlace",
+    "DataFeeder",
+    "DistributeTranspiler",
+    "DistributeTranspilerConfig",
+    "Executor",
+    "JobError",
+    "LoDTensor",
+    "Operator",
+    "ParamAttr",
+    "Parameter",
+    "Parameters",
+    "Program",
+    "ProgramError",
+    "Scope",
+    "SelectedRows",
+    "Trainer",
+    "VarType",
+    "Variable",
+    "append_backward",
+    "create_lod_tensor",
+    "default_main_program",
+    "default_startup_program",
+    "global_scope",
+    "gradients",
+    "initializer",
+    "layers",
+    "metrics",
+    "optimizer",
+    "program_guard",
+    "scope_guard",
+    "unique_name",
+]

@@ -1,0 +1,3 @@
+from headrace.deploy.cli import main
+
+main()

@@ -1,0 +1,237 @@
+"""The trainer's side of the protocol: whole parameters in and out, shards on the wire."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from headrace.core.backends.base import HostArray
+from headrace.core.errors import JobError
+from headrace.core.ir.program import Program
+from headrace.core.primitives.indices import Index
+from headrace.core.scope import Scope, Stored
+from headrace.core.transpiler.plan import Placement, Plan
+from headrace.proto import service_pb2 as pb
+from headrace.proto.frames import DATA, ROWS, Key
+from headrace.trainer.connection import Connection
+
+
+class Client:
+    """Calls that all trainers make together are numbered, and servers check that they agree."""
+
+    def __init__(self, plan: Plan, rank: int, connections: Sequence[Connection]) -> None:
+        self.plan, self.rank, self.step = plan, rank, 0
+        self._connections = connections
+        self._call, self._calls = pb.Call(), 0
+        self._left = False
+        self._broken: str | None = None
+        self._whole: dict[str, HostArray] = {}  # Where each dense parameter is pulled to,
+        self._current: set[str] = set()  # and which of those have not changed since.
+        self.disconnect = weakref.finalize(self, _close_all, connections)
+
+    def join(
+        self, model: int, trainers: int, digest: str, programs: Iterable[Program] = ()
+    ) -> None:
+        """`programs` has one for each server, unless the servers were started with theirs."""
+        for connection, main in zip(self._connections, programs, strict=False):
+            for name, program in (("main", main), ("startup", main.startup)):
+                connection.add(
+                    0, (name, DATA), np.frombuffer(program.serialize_to_string(), np.uint8)
+                )
+        for server, connection in enumerate(self._connections):
+            connection.send(
+                0,
+                pb.Frame(
+                    join=pb.Join(model=model, server=server, trainers=trainers, digest=digest)
+                ),
+            )
+        self._await_all()
+
+    @contextmanager
+    def call(self, description: str, needs_all: bool = False) -> Iterator[None]:
+        """A call that raises keeps its number, so a step on a bad batch can be made again."""
+        if self._left:
+            raise JobError(f"this trainer has finished, so it cannot take part in {description}")
+        self._call = pb.Call(number=self._calls, description=description, needs_all=needs_all)
+        yield
+        self._calls += 1
+
+    def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
+        """Whole parameters are valid until they next change; rows are the caller's to keep."""
+        requests = [
+            _Request(self.plan.placements[name], rows, self._target(name, rows))
+            for name, rows in wanted
+        ]
+        due = [r for r in requests if r.rows is not None or r.placement.name not in self._current]
+        if due:
+            self._fetch(due)
+        self._current.update(
+            r.placement.name for r in due if r.result is self._whole.get(r.placement.name)
+        )
+        return [request.result for request in requests]
+
+    def push(self, name: str, rows: Index | None, gradient: HostArray) -> None:
+        placement = self.plan.placements[name]
+        self._current.discard(name)
+        for server, (local, part) in _split(placement, rows).items():
+            if local is not None:
+                self._connections[server].add(self.step, (name, ROWS), local)
+            self._connections[server].add(self.step, (name, DATA), _rows(placement, gradient, part))
+
+    def end_push(self, weight: float, additive: bool) -> None:
+        marker = pb.Frame(
+            end_of_push=pb.EndOfPush(call=self._call, weight=weight, additive=additive)
+        )
+        for connection in self._connections:
+            connection.send(self.step, marker)
+        self.step += 1
+
+    def all_sum(self, values: HostArray) -> HostArray:
+        with self._talking():
+            self._connections[0].send(
+                self.step, pb.Frame(sum=pb.Sum(call=self._call)), [(("", DATA), values)]
+            )
+            return self._connections[0].receive().tensors["", DATA]
+
+    def assign(self, name: str, values: HostArray) -> None:
+        """Trainer 0's values win."""
+        with self.call(f"assigning to {name!r}"):
+            if self.rank == 0:
+                self.push(name, None, values)
+            self._current.discard(name)
+            for connection in self._connections:
+                connection.send(
+                    self.step, pb.Frame(assign=pb.Assign(call=self._call, parameter=name))
+                )
+            self._fetch([])  # So that a disagreement is reported here, and nothing piles up.
+
+    def leave(self) -> None:
+        """The other trainers go on without this one. It can still read, once they have left too."""
+        if not self._left and not self._broken:
+            self._left = True
+            self._current.clear()
+            for connection in self._connections:
+                connection.send(self.step, pb.Frame(leave=pb.Leave()))
+            self._await_all()
+
+    def abandon(self, reason: str) -> None:
+        """Drop the streams, which ends the job for every trainer."""
+        self._broken = self._broken or reason
+        self.disconnect()
+
+    def expose(self, scope: Scope) -> None:
+        """Make the scope's parameters stand for those on the servers."""
+        scope.tensors.update(
+            {name: _RemoteTensor(self, p) for name, p in self.plan.placements.items()}
+        )
+
+    def _target(self, name: str, rows: Index | None) -> HostArray:
+        placement = self.plan.placements[name]
+        if name in self._whole and rows is None:
+            return self._whole[name]
+        target = np.empty(
+            (placement.shape[0] if rows is None else len(rows)) * placement.width, placement.dtype
+        )
+        if rows is None and not placement.is_table:
+            self._whole[name] = target
+        return target
+
+    def _fetch(self, requests: Sequence["_Request"]) -> None:
+        """Ask every server first, so that they all work while this trainer waits once."""
+        with self._talking():
+            shares = [
+                [r for r in requests if server in r.parts] for server in range(self.plan.servers)
+            ]
+            for server, (connection, share) in enumerate(
+                zip(self._connections, shares, strict=True)
+            ):
+                local = (((r.placement.name, k), r.parts[server][0]) for k, r in enumerate(share))
+                body = pb.Frame(pull=pb.Pull(parameters=[r.placement.name for r in share]))
+                connection.send(
+                    self.step, body, [(key, rows) for key, rows in local if rows is not None]
+                )
+            for server, share in enumerate(shares):
+                self._receive(server, share)
+
+    def _receive(self, server: int, requests: Sequence["_Request"]) -> None:
+        def destination(key: Key, dtype: np.dtype[Any], size: int) -> HostArray | None:
+            return requests[key[1]].window(server)
+
+        reply = self._connections[server].receive(destination)
+        for k, request in enumerate(requests):
+            if request.window(server) is None:
+                width, part = request.placement.width, request.parts[server][1]
+                request.result.reshape(-1, width)[part] = reply.tensors[
+                    request.placement.name, k
+                ].reshape(-1, width)
+
+    def _await_all(self) -> None:
+        with self._talking():
+            for connection in self._connections:
+                connection.receive()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """After an interrupted exchange the streams are out of step, and must not be used again."""
+        if self._broken:
+            raise JobError(self._broken)
+        try:
+            yield
+        except BaseException as error:
+            self.abandon(str(error) or "an exchange with the servers was interrupted")
+            raise
+
+
+# For one server: the rows in its own numbering (None for all), and where they are in the whole.
+_Part = tuple[Index | None, Index | slice]
+
+
+def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
+    if rows is None:
+        return {
+            server: (None, slice(r.start, r.stop, r.step)) for server, r in placement.rows.items()
+        }
+    parts: dict[int, _Part] = {}
+    for server, held in placement.rows.items():
+        local = (rows - held.start) // held.step
+        places = np.flatnonzero(
+            (local * held.step + held.start == rows) & (local >= 0) & (local < len(held))
+        )
+        parts[server] = local[places], places
+    return parts
+
+
+def _rows(placement: Placement, flat: HostArray, part: Index | slice) -> HostArray:
+    matrix = flat.reshape(-1, placement.width)
+    return (matrix[part] if isinstance(part, slice) else matrix.take(part, axis=0)).ravel()
+
+
+class _Request:
+    def __init__(self, placement: Placement, rows: Index | None, result: HostArray) -> None:
+        self.placement, self.rows, self.result = placement, rows, result
+        self.parts = _split(placement, rows)
+
+    def window(self, server: int) -> HostArray | None:
+        """The stretch of the result that a server's reply can be read straight into, if any."""
+        part, width = self.parts[server][1], self.placement.width
+        contiguous = isinstance(part, slice) and part.step == 1
+        return self.result[part.start * width : part.stop * width] if contiguous else None
+
+
+class _RemoteTensor(Stored):
+    def __init__(self, client: Client, placement: Placement) -> None:
+        super().__init__(placement.name, placement.shape, np.dtype(placement.dtype))
+        self._client = client
+
+    def read(self) -> HostArray:
+        return self._client.pull([(self.name, None)])[0].copy()
+
+    def write(self, values: HostArray) -> None:
+        self._client.assign(self.name, values)
+
+
+def _close_all(connections: Iterable[Connection]) -> None:
+    for connection in connections:
+        connection.close()
