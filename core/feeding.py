@@ -52,7 +52,8 @@ def column(variable: Variable, samples: Sequence[Any] | HostArray) -> LoDTensor:
                 lod.append(offsets_of(np.fromiter(map(len, items), np.int64, len(items))))
             except TypeError:
                 raise RuleError(
-                    f"with lod_level {variable.lod_level} a sample is lists nested that deep, but one is nested {depth} deep"
+                    f"with lod_level {variable.lod_level} a sample is lists nested that deep, "
+                    f"but one is nested {depth} deep"
                 ) from None
             items = _joined(items)
         rows, (_, *row_shape) = converted(items, variable.dtype), variable.shape or (-1,)

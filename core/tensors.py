@@ -59,7 +59,8 @@ class LoDTensor:
                     "rows" if depth == len(self.levels) - 1 else f"sequences in level {depth + 1}"
                 )
                 raise RuleError(
-                    f"the lengths of LoD level {depth} add up to {level[-1]}, but there are {inner} {below}"
+                    f"the lengths of LoD level {depth} add up to {level[-1]}, "
+                    f"but there are {inner} {below}"
                 )
             inner = len(level) - 1
 
@@ -130,6 +131,7 @@ def converted(values: Any, dtype: np.dtype[Any]) -> HostArray:
         result = np.ascontiguousarray(array, dtype)
     if dtype.kind != "f" and (changed := (result != array).ravel()).any():
         raise RuleError(
-            f"it takes {dtype}, which cannot hold the {array.dtype} value {array.ravel()[changed][0]}"
+            f"it takes {dtype}, which cannot hold the {array.dtype} value "
+            f"{array.ravel()[changed][0]}"
         )
     return result

@@ -79,7 +79,8 @@ class Admin:
             except grpc.RpcError as error:
                 if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                     raise JobError(
-                        f"{self._endpoint} refused the token; give its job's with --job-dir or --token-file"
+                        f"{self._endpoint} refused the token; "
+                        "give its job's with --job-dir or --token-file"
                     ) from None
                 raise JobError(
                     f"no server answers at {self._endpoint}; the job may have ended"

@@ -26,9 +26,7 @@ def launch(script: Sequence[str], trainers: int, pservers: int, job_dir: Path | 
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _only_job_in(folder), Family() as family:
         folder.begin(trainers, pservers)
-        _say(
-            f"starting {trainers} trainers and {pservers} servers; the job's folder is {folder.path}"
-        )
+        _say(f"starting {trainers} trainers and {pservers} servers in {folder.path}")
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         for rank in range(pservers):
             command = [

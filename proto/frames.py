@@ -1,4 +1,4 @@
-"""Tensors on a stream: raw bytes behind a protobuf header, in frames of about a mebibyte.
+"""Tensors on a stream: raw bytes behind a protobuf header, in frames of two mebibytes.
 
 A protobuf `bytes` field would cost five more copies, and gRPC refuses large messages. A frame is
 the header's length (4 bytes), the header, and its chunks, each aligned to 8 bytes.
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.proto.service_pb2 import Frame
 
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 2 << 20  # Each frame costs about 0.3 ms in gRPC; larger ones fall out of cache.
 DATA, ROWS = 0, 1  # The parts of a gradient.
 _MOST_CHUNKS = 1024  # Keeps the header small when there are many tiny tensors.
 _DTYPES = {

@@ -13,8 +13,8 @@ from headrace.proto.frames import FRAME_BYTES
 EXCHANGE = "/headrace.ParameterServer/Exchange"
 
 _COMMON = [
-    ("grpc.max_receive_message_length", 8 * FRAME_BYTES),
-    ("grpc.http2.max_frame_size", 4 * FRAME_BYTES),
+    ("grpc.max_receive_message_length", 4 * FRAME_BYTES),
+    ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
     # Pings find a dead peer during a long wait, so they must be allowed when no data flows.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 40_000),

@@ -48,7 +48,7 @@ class Server:
     def start(self, endpoint: str, token: str) -> str:
         """Returns the endpoint that it listens on."""
         service, method = transport.EXCHANGE.strip("/").split("/")
-        exchange = {method: grpc.stream_stream_rpc_method_handler(self._exchange)}
+        exchange: dict[str, Any] = {method: grpc.stream_stream_rpc_method_handler(self._exchange)}
         handlers = [grpc.method_handlers_generic_handler(service, exchange), admin_service(self)]
         self._grpc, endpoint = transport.start_server(endpoint, token, handlers)
         log.info("server %d is listening on %s", self.index, endpoint)
@@ -99,7 +99,8 @@ class Server:
         found = join.server, join.trainers, header.generation
         if not header.HasField("join") or found != (self.index, self.trainers, self.generation):
             raise ProtocolError(
-                f"this is server {self.index} for {self.trainers} trainers in generation {self.generation}, "
+                f"this is server {self.index} for {self.trainers} trainers "
+                f"in generation {self.generation}, "
                 "but the caller expects server {} for {} trainers in generation {}".format(*found)
             )
         session = self._session(join.model)

@@ -39,7 +39,8 @@ class Session:
                 self._digest, self._model_from = request.digest, f"trainer {trainer}"
             elif request.digest != self._digest:
                 self._fail(
-                    f"trainer {trainer} has another model, optimizer or seed than {self._model_from}"
+                    f"trainer {trainer} has another model, optimizer or seed "
+                    f"than {self._model_from}"
                 )
 
     def wait_for_turn(self, trainer: int) -> Shard:

@@ -216,8 +216,9 @@ class _Request:
     def window(self, server: int) -> HostArray | None:
         """The stretch of the result that a server's reply can be read straight into, if any."""
         part, width = self.parts[server][1], self.placement.width
-        contiguous = isinstance(part, slice) and part.step == 1
-        return self.result[part.start * width : part.stop * width] if contiguous else None
+        if isinstance(part, slice) and part.step == 1:
+            return self.result[part.start * width : part.stop * width]
+        return None
 
 
 class _RemoteTensor(Stored):

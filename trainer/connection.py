@@ -31,6 +31,7 @@ class Connection:
             raise JobError(
                 f"{self._name} did not come up within {CONNECT_SECONDS} seconds"
             ) from None
+        exchange: grpc.StreamStreamMultiCallable[bytes, bytes]
         exchange = self._channel.stream_stream(transport.EXCHANGE)
         self._replies: Iterator[bytes] = exchange(
             iter(self._outbox.get, None), metadata=transport.credentials(token)

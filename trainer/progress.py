@@ -9,7 +9,7 @@ _REDRAW_SECONDS, _LOG_SECONDS = 0.1, 10.0
 
 
 class Progress:
-    """One line that is redrawn on a terminal or in a notebook, and repeated now and then in a log."""
+    """A line that is redrawn on a terminal or in a notebook, and now and then repeated in a log."""
 
     def __init__(self, title: str, samples: int, samples_after: int, visible: bool) -> None:
         """`samples_after` are those of later epochs, which the time left includes."""

@@ -19,7 +19,7 @@ Place = CPUPlace
 
 @cache
 def backend_for(place: Place) -> Backend:
-    from headrace.core.backends.cpu import CpuBackend  # Importing numba takes half a second.
+    from headrace.core.backends.cpu.backend import CpuBackend  # numba is slow to import.
 
     return CpuBackend()
 

@@ -47,9 +47,9 @@ class BufferPlan:
 
     def finish(self, node: Node) -> None:
         for value in dict.fromkeys(map(storage, node.reads())):
-            if self._last_reader[value] is node and value not in self._pinned:
-                if buffer := self._owned.pop(value, None):
-                    self._free[value.dtype, value.dims].append(buffer)
+            done = self._last_reader[value] is node and value not in self._pinned
+            if done and (buffer := self._owned.pop(value, None)):
+                self._free[value.dtype, value.dims].append(buffer)
 
 
 def _may_keep_inputs(node: Node) -> bool:

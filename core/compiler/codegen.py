@@ -63,7 +63,9 @@ def generate(graph: Graph, backend: Backend) -> Function:
 
     filename = f"<headrace program {next(_serial)}>"
     linecache.cache[filename] = 0, None, writer.source.splitlines(keepends=True), filename
-    namespace = {name: backend.routine(routine) for routine, name in writer.routines.items()}
+    namespace: dict[str, Any] = {
+        name: backend.routine(routine) for routine, name in writer.routines.items()
+    }
     namespace |= writer.bound
     exec(compile(writer.source, filename, "exec"), namespace)
     return Function("\n".join([writer.source, *writer.listing()]), namespace["run"], writer.sites)

@@ -133,7 +133,7 @@ class Lowering:
 
     def store_states(self) -> set[Variable]:
         """Change state last of all, so that a run that fails has changed nothing."""
-        stores = []
+        stores: list[tuple[Value, Value, Value | None]] = []
         for variable, value in self._current.items():
             if variable.persistable:
                 with on_behalf_of(self._writers[variable]):

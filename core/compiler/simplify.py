@@ -1,6 +1,6 @@
 """Local rewrites: idle views, repeated work, and chains of row lookups."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 
 from headrace.core.graph.nodes import Graph, Node, emitted, record
@@ -25,7 +25,7 @@ def simplify_backward(graph: Graph) -> Graph:
 class _Simplifier:
     def __init__(self, gradients_taken: bool) -> None:
         self._gradients_taken = gradients_taken
-        self._seen: dict[Hashable, list[Value]] = {}
+        self._seen: dict[object, list[Value]] = {}
         self._home: dict[Node | None, list[Node]] = {}  # The graph that each node is in.
 
     def __call__(self, node: Node) -> Sequence[Value]:
@@ -74,7 +74,7 @@ def _as_number(x: Value) -> Value:
     return x
 
 
-def _identity(node: Node) -> Hashable:
+def _identity(node: Node) -> tuple[object, ...]:
     attributes = [getattr(node, f.name) for f in fields(node)[len(fields(Node)) :]]
     inputs = [x if x.constant is None else (repr(x.constant), x.dtype) for x in node.inputs]
     outputs = [(y.dtype, *(None if d in node.outputs else d for d in y.dims)) for y in node.outputs]

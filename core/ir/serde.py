@@ -64,7 +64,7 @@ def digest(*programs: Program) -> str:
 def _variable_to_proto(variable: Variable) -> pb.Variable:
     message = pb.Variable(
         name=variable.name,
-        type=variable.type.name,
+        type=pb.Variable.Type.Value(variable.type.name),
         dtype=variable.dtype.name,
         shape=None if variable.shape is None else pb.Ints(values=variable.shape),
         origin=pb.Origin(**asdict(variable.origin)),
@@ -96,7 +96,7 @@ def _operator_to_proto(op: Operator) -> pb.Operator:
         inputs=[pb.Slot(name=slot, variables=names) for slot, names in op.inputs.items()],
         outputs=[pb.Slot(name=slot, variables=names) for slot, names in op.outputs.items()],
         attributes=[_attribute_to_proto(op, name) for name in op.attr_names],
-        role=op.role.name,
+        role=pb.Operator.Role.Value(op.role.name),
         origin=pb.Origin(**asdict(op.origin)),
     )
 

@@ -123,6 +123,7 @@ class DynamicRNN:
         updates = [self._updates[memory] for memory in self._memories]
         reads += [x.name for x in (*updates, *self._outputs) if x.block is not body]
         inputs = {"X": self._steps, "Static": self._statics, "Initial": self._memories}
+        outer = {slot: list(pairs.values()) for slot, pairs in inputs.items()}
         names = {
             "step_inputs": self._steps,
             "static_inputs": self._statics,
@@ -132,8 +133,7 @@ class DynamicRNN:
         }
         self._parent.append_op(
             "recurrent",
-            {"RankTable": self._table, "Captured": reads}
-            | {slot: list(m.values()) for slot, m in inputs.items()},
+            {"RankTable": self._table, "Captured": reads, **outer},
             {"Out": results},
             {"sub_block": body} | {name: [x.name for x in group] for name, group in names.items()},
         ).origin = origin

@@ -76,7 +76,7 @@ def embedding(
 def sequence_pool(
     input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0
 ) -> Variable:
-    """One row for each innermost sequence: its average, sum, sqrt (sum / √n), max, last or first."""
+    """For each innermost sequence: its average, sum, sqrt (sum / √n), max, last or first."""
     return call("sequence_pool", input, pooltype=pool_type.upper(), pad_value=pad_value)
 
 

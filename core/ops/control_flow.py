@@ -112,7 +112,7 @@ def _leaves(variable: Variable, lowering: Lowering) -> list[Value]:
     if isinstance(held, TensorArray):
         return [held.array]
     x, shape = read_tensor(lowering, variable), variable.shape or ()
-    if (x.dtype, len(x.dims), len(x.lod)) != (variable.dtype, len(shape), variable.lod_level):
+    if (x.dtype, len(x.dims), len(x.lod)) != (variable.dtype.name, len(shape), variable.lod_level):
         raise RuleError(f"{variable.name!r} is {variable.describe()}, but is given {x}")
     dims = [dim if size < 0 else size for dim, size in zip(x.dims, shape, strict=True)]
     return [require(x, *dims), *extras(x)]

@@ -68,9 +68,14 @@ def _declare(variable: Variable, value: Traced) -> None:
         return
     fixed = variable.persistable or variable.is_data
     fits = compatible(variable.shape, shape) if fixed else len(variable.shape) == len(shape)
-    if not fits or (variable.dtype, variable.lod_level, variable.type) != (dtype, levels, kind):
+    if not fits or (variable.dtype.name, variable.lod_level, variable.type) != (
+        dtype,
+        levels,
+        kind,
+    ):
         raise RuleError(
-            f"it would write {found.describe()} to {variable.name!r}, which is {variable.describe()}"
+            f"it would write {found.describe()} to {variable.name!r}, "
+            f"which is {variable.describe()}"
         )
     if not fixed:  # A variable that is written again may change its sizes, as a loop's batch does.
         variable.shape = common_shape(variable.shape, shape)

@@ -91,7 +91,7 @@ class LoopParts:
         return {*self.node().graph.args, *(y for node in self.nodes for y in node.outputs)}
 
     def node(self) -> "Loop":
-        initials, args, results, finals = (list(c[k] for c in self.carries) for k in range(4))
+        initials, args, results, finals = ([c[k] for c in self.carries] for k in range(4))
         body = Graph(
             [self.step, self.rows, *args, *(packed.part for packed in self.slices)],
             self.nodes,

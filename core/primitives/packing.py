@@ -1,5 +1,6 @@
 """Host work on sequence offsets: ranking by length, and laying items out step by step."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -58,9 +59,7 @@ def step_layouts(starts: Index, levels: int, *rest: Any) -> tuple[list[tuple[Any
     """Each step's `extras`, and its offset in rows. `rest` is the packed LoD and a row's shape."""
     edges, lods = starts, []
     for offsets in rest[:levels]:
-        lods.append(
-            [offsets[a : b + 1] - offsets[a] for a, b in zip(edges, edges[1:], strict=False)]
-        )
+        lods.append([offsets[a : b + 1] - offsets[a] for a, b in itertools.pairwise(edges)])
         edges = offsets[edges]
     layouts = [
         (rows, *rest[levels:], *(len(offsets) - 1 for offsets in lod), *lod)

@@ -78,7 +78,7 @@ class SegmentSum(Node):
     def expand(self) -> Sequence[Value]:
         x, bounds, *index = self.inputs
         segments, width = self.output.dims
-        arguments = [x, bounds, index[0] if index else bounds, len(index), width]
+        arguments: list[Dim] = [x, bounds, index[0] if index else bounds, len(index), width]
         return launch(sum_segments, segments, arguments, self.output)
 
 

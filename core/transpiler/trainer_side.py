@@ -14,11 +14,11 @@ def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
     """`program` without its optimizer ops. Its startup initialises only what stays local."""
     moved = [op for op in program.global_block().ops if op.role is Role.OPTIMIZE]
     twin = reading_from_servers(program, plan)
-    block = twin.global_block()
+    block, backward = twin.global_block(), backward_op(twin)
     block.ops = [op for op in block.ops if op.role is not Role.OPTIMIZE]
     _check_no_feedback(block.ops, moved, plan)
 
-    grads, backward = sent_gradients(program), backward_op(twin)
+    grads = sent_gradients(program)
     weight = block.create_var("@PUSH_WEIGHT@", [2], "float64")
     backward.outputs["Weight"] = [weight.name]
     backward.set_attr("trainers", trainers)

@@ -14,7 +14,7 @@ from numba.core import types
 from numba.extending import overload
 from numpy import float32
 
-from headrace.core.backends.cpu_intrinsics import multiply_add, power_of_two
+from headrace.core.backends.cpu.intrinsics import multiply_add, power_of_two
 from headrace.core.kernels import dialect
 from headrace.core.kernels.dialect import Scalar
 

@@ -1,0 +1,1 @@
+"""The CPU back end: lane kernels and whole time loops compiled by numba, and scipy's BLAS."""

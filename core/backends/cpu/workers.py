@@ -1,0 +1,111 @@
+"""Threads that help with large kernels. They run outside the interpreter from start to end.
+
+A kernel posts its range in parts, and then takes parts itself like any worker. So it never waits
+for a worker to wake, and the results do not depend on who did what.
+"""
+
+import atexit
+import os
+import threading
+
+import numpy as np
+
+from headrace.core.backends.cpu.jit import c_address, compile_source, entry_point
+
+# The board is int64 cells. `intrinsics.shared` knows that the first holds the address of `share`.
+_CELLS = [
+    "SHARE",
+    "THREADS",
+    "BELL",  # A pipe; a byte in it wakes a worker.
+    "STOP",
+    "BUSY",
+    "TASK",
+    "ARGUMENTS",
+    "COUNT",
+    "PARTS",
+    "UNCLAIMED",
+    "UNFINISHED",
+    "ASLEEP",
+]
+_LAYOUT = f"{', '.join(_CELLS)} = range(0, {8 * len(_CELLS)}, 8)\n"
+
+_TAKE_PART = """
+def take_part(board):
+    if atomic_read(board + UNCLAIMED) <= 0:
+        return False
+    left = atomic_add(board + UNCLAIMED, -1)
+    if left > 0:  # The task cannot end before this part does, so the board is stable.
+        count, parts = atomic_read(board + COUNT), atomic_read(board + PARTS)
+        first, last = count * (parts - left) // parts, count * (parts - left + 1) // parts
+        run_task(atomic_read(board + TASK), atomic_read(board + ARGUMENTS), first, last)
+        atomic_add(board + UNFINISHED, -1)
+    return True
+"""
+_SHARE = """
+def share(board, task, arguments, count, parts):
+    if atomic_swap(board + BUSY, 1):  # Another thread's kernel has the workers.
+        return 0
+    parts = minimum(minimum(parts, count), 4 * atomic_read(board + THREADS))
+    atomic_swap(board + TASK, task)
+    atomic_swap(board + ARGUMENTS, arguments)
+    atomic_swap(board + COUNT, count)
+    atomic_swap(board + PARTS, parts)
+    atomic_swap(board + UNFINISHED, parts)
+    atomic_swap(board + UNCLAIMED, parts)
+    for _ in range(atomic_swap(board + ASLEEP, 0)):
+        ring(atomic_read(board + BELL))
+    while atomic_read(board + UNFINISHED):
+        if not take_part(board):
+            yield_core()
+    atomic_swap(board + BUSY, 0)
+    return 1
+"""
+_WORK = """
+def work(board, bell):
+    swap_denormal_flags(FLUSH_DENORMALS)
+    idle = PATIENCE
+    while not atomic_read(board + STOP):
+        if take_part(board):
+            idle = 0
+        elif idle < PATIENCE:
+            idle += 1
+            yield_core()
+        else:
+            atomic_add(board + ASLEEP, 1)
+            wait_for_ring(bell)
+            idle = 0
+"""
+_PATIENCE = (
+    "PATIENCE = 4000  # Polls before sleeping: a few milliseconds, to bridge small kernels.\n"
+)
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self.address = 0  # What kernels are given. With 0, they do all the work themselves.
+        if count < 1:
+            return
+        callees = {"take_part": compile_source("take_part", _LAYOUT + _TAKE_PART, ("int64",))}
+        share = compile_source("share", _LAYOUT + _SHARE, ("int64",) * 5, callees, c_callable=True)
+        work = compile_source("work", _LAYOUT + _PATIENCE + _WORK, ("int64",) * 2, callees)
+
+        listening, self._bell = os.pipe()
+        self._board = np.zeros(len(_CELLS), np.int64)
+        self._board[:3] = c_address(share), count + 1, self._bell
+        self.address = self._board.ctypes.data
+        self._threads = [
+            threading.Thread(target=entry_point(work), args=(self.address, listening), daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+        self._owner = os.getpid()
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        """They must be out of compiled code before the interpreter frees it."""
+        if os.getpid() == self._owner:
+            self._board[_CELLS.index("STOP")] = 1
+            os.write(self._bell, bytes(len(self._threads)))
+            for thread in self._threads:
+                thread.join()

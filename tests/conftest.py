@@ -1,0 +1,14 @@
+import pytest
+
+import headrace as hr
+
+
+@pytest.fixture(autouse=True)
+def fresh_programs():
+    """Each test builds into its own programs and scope, with names that count from zero."""
+    with (
+        hr.program_guard(hr.Program(), hr.Program()),
+        hr.scope_guard(hr.Scope()),
+        hr.unique_name.guard(),
+    ):
+        yield
