@@ -13,7 +13,7 @@ TALKS = r"""
 
     rank = os.environ["HEADRACE_RANK"]
     sys.stdout.buffer.write(b"out %s \xff\r[bold]\n" % rank.encode() * 20_000 + b"no newline")
-    print("err", rank, file=sys.stderr)
+    sys.stderr.write(f"err {rank}")
     report((os.environ["HEADRACE_ROLE"], rank, __name__, sys.argv[1:]))
 """
 
@@ -51,7 +51,7 @@ def test_standard_output_is_that_of_trainer_0_byte_for_byte(talked):
 
 def test_every_process_has_a_log(talked):
     for rank in range(2):
-        assert talked.log("trainer", rank).count(f"out {rank}") == 20_000
+        assert talked.log("trainer", rank).count("\ufffd") == 20_000
         assert f"err {rank}" in talked.log("trainer", rank)
         assert (talked.job_dir / "logs" / f"pserver-{rank}.log").exists()
 
