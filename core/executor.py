@@ -1,14 +1,14 @@
 """The executor: compiles a program once, then runs it on any feed."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from headrace.core import feeding
-from headrace.core.backends import CPUPlace, Place, backend_for
-from headrace.core.backends.base import Backend
+from headrace.core.backends import CPUPlace, Place, backend_for, choose_place
+from headrace.core.backends.base import Backend, Fetch, HostArray
 from headrace.core.compiler.codegen import generate
 from headrace.core.compiler.lowering import lower
 from headrace.core.compiler.pipeline import run_passes
@@ -22,7 +22,23 @@ from headrace.core.scope import DeviceTensor, Scope, global_scope
 from headrace.core.tensors import LoDTensor, SelectedRows
 
 Feed = Mapping[str, Any]
+_Builder = Callable[[HostArray], LoDTensor | SelectedRows]
 _KEPT_PROGRAMS = 64
+
+
+class Pending:
+    """A run whose fetches may still be on their way. Later runs do not change them."""
+
+    def __init__(self, fetch: Fetch, builders: Sequence[_Builder]) -> None:
+        self._fetch, self._builders = fetch, builders
+
+    def ready(self) -> bool:
+        """Whether `result` would return at once."""
+        return self._fetch.ready()
+
+    def result(self) -> list[LoDTensor | SelectedRows]:
+        arrays = self._fetch.result()
+        return [build(array) for build, array in zip(self._builders, arrays, strict=True)]
 
 
 class Compiled:
@@ -53,18 +69,25 @@ class Compiled:
     def run(
         self, feed: Feed, scope: Scope, step: int = 0, link: Link | None = None
     ) -> list[LoDTensor | SelectedRows]:
+        return self.start(feed, scope, step, link).result()
+
+    def start(self, feed: Feed, scope: Scope, step: int = 0, link: Link | None = None) -> Pending:
+        """Like `run`, but a GPU may still be at work when it returns.
+
+        Bad input raises here, and the feed's arrays may be changed as soon as it has returned.
+        """
         if self._needs_link and link is None:
             raise ProgramError("this program runs against parameter servers, but there are none")
         arguments = [self._seed, step, link, *self._fed(feed)]
         states = [self._state(variable, scope) for variable in self._states]
         with self._running, self._backend.running():
             results = iter(self._function(*arguments, *(state.array for state in states)))
-            fetched = [
-                self._fetched(v, [next(results) for _ in range(n)]) for v, n in self._fetches
-            ]
+            leaves = [[next(results) for _ in range(count)] for _, count in self._fetches]
+            fetch = self._backend.fetch([data for data, *_ in leaves])
+            builders = [_builder(v, x[1:]) for (v, _), x in zip(self._fetches, leaves, strict=True)]
         if self._uninitialised:
             scope.tensors.update({state.name: state for state in states})
-        return fetched
+        return Pending(fetch, builders)
 
     def _fed(self, feed: Feed) -> list[Any]:
         if not isinstance(feed, Mapping):
@@ -99,21 +122,23 @@ class Compiled:
             problem = f"it is {variable.describe()}, but the scope holds {held.dtype}{held.shape()}"
         raise Site("state", (variable.name,), variable.origin).error(problem)
 
-    def _fetched(self, variable: Variable, leaves: list[Any]) -> LoDTensor | SelectedRows:
-        data, shape = self._backend.download(leaves[0]), variable.shape or ()
-        if variable.type is VarType.SELECTED_ROWS:
-            return SelectedRows(leaves[1].copy(), data.reshape(-1, *shape[1:]), shape[0])
-        sizes, levels = leaves[1 : 1 + len(shape)], leaves[1 + len(shape) :]
-        return LoDTensor(
-            data.reshape(sizes), [level.copy() for level in levels[len(levels) // 2 :]]
-        )
+
+def _builder(variable: Variable, layout: list[Any]) -> _Builder:
+    """Makes a fetch of its flat data. `layout` is its sizes and offsets, or its rows."""
+    shape = variable.shape or ()
+    if variable.type is VarType.SELECTED_ROWS:
+        rows = layout[0].copy()
+        return lambda data: SelectedRows(rows, data.reshape(-1, *shape[1:]), shape[0])
+    sizes, levels = layout[: len(shape)], layout[len(shape) :]
+    lod = [level.copy() for level in levels[len(levels) // 2 :]]
+    return lambda data: LoDTensor(data.reshape(sizes), lod)
 
 
 class Executor:
     """Runs programs on a place. With `optimise=False` no pass fuses or moves anything."""
 
     def __init__(self, place: Place | None = None, *, optimise: bool = True) -> None:
-        self.place, self._optimise = place or CPUPlace(), optimise
+        self.place, self._optimise = choose_place(place or CPUPlace()), optimise
         self._compile = lru_cache(_KEPT_PROGRAMS)(self._compile_version)
         # Random ops draw new numbers on each run of a program in a scope.
         self._runs: WeakKeyDictionary[Scope, WeakKeyDictionary[Program, int]] = WeakKeyDictionary()

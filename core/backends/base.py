@@ -1,7 +1,7 @@
 """What the compiler needs from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -13,6 +13,23 @@ from headrace.core.kernels.dialect import Array, Kernel
 HostArray: TypeAlias = NDArray[Any]
 # A dtype for each argument: "float32[]" is a flat array, and "int64" a Python number.
 Signature: TypeAlias = tuple[str, ...]
+
+
+class DeviceError(RuntimeError):
+    """The device that was asked for cannot be used. The message is one line."""
+
+
+class Fetch:
+    """Host copies of some arrays. These have arrived; a back end's own may be on their way."""
+
+    def __init__(self, copies: list[HostArray]) -> None:
+        self._copies = copies
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> list[HostArray]:
+        return self._copies
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,10 @@ class Backend(ABC):
     @abstractmethod
     def running(self) -> AbstractContextManager[object]:
         """The context that compiled programs run in."""
+
+    def fetch(self, arrays: Sequence[Array]) -> Fetch:
+        """Copy the arrays as they are now, without waiting for the device if that can be done."""
+        return Fetch([self.download(array) for array in arrays])
 
     def routine(self, routine: Routine) -> Callable[..., None]:
         if routine.kernel is None:

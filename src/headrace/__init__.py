@@ -1,7 +1,8 @@
 """Headrace: distributed training with parameter servers."""
 
 from headrace.core import initializer, layers, optimizer
-from headrace.core.backends import CPUPlace
+from headrace.core.backends import CPUPlace, CUDAPlace
+from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
 from headrace.core.errors import JobError, ProgramError
 from headrace.core.feeding import DataFeeder
@@ -26,7 +27,9 @@ __all__ = [
     "AttrType",
     "Block",
     "CPUPlace",
+    "CUDAPlace",
     "DataFeeder",
+    "DeviceError",
     "DistributeTranspiler",
     "DistributeTranspilerConfig",
     "Executor",

@@ -1,0 +1,1 @@
+"""The CUDA back end: lane kernels translated to CUDA C++, and CuPy to compile and run them."""
