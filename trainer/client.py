@@ -80,7 +80,9 @@ class Client:
                 self._connections[server].add(self.step, (name, ROWS), local)
             self._connections[server].add(self.step, (name, DATA), _rows(placement, gradient, part))
 
-    def end_push(self, weight: float, additive: bool) -> None:
+    def end_push(
+        self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
+    ) -> None:
         marker = pb.Frame(
             end_of_push=pb.EndOfPush(call=self._call, weight=weight, additive=additive)
         )

@@ -51,6 +51,7 @@ class Lowering:
         self.feeds: dict[Variable, list[Value]] = {}
         self.states: dict[Variable, Value] = {}
         self.watched: set[Variable] = set()  # Variables that a gradient is taken at or stops at.
+        self.commit_only_if: Value | None = None  # Otherwise the run leaves all state as it was.
         self._initial: dict[Variable, Traced] = {}
         self._current: dict[Variable, Traced] = {}
         self._writers: dict[Variable, Site] = {}
@@ -143,10 +144,14 @@ class Lowering:
                         )
                     target = self._state(variable)
                     if isinstance(value, Rows):
-                        stores.append((target, value.data, value.index))
+                        data, index = value.data, value.index
                     else:
                         assert isinstance(value, Value)
-                        stores.append((target, detached(require(value, *target.dims)), None))
+                        data, index = detached(require(value, *target.dims)), None
+                    if self.commit_only_if:
+                        old = rows.gather(target, index) if index else target
+                        data = where(self.commit_only_if, data, old)
+                    stores.append((target, data, index))
         for target, data, index in stores:
             if index:
                 record(StoreRows([target, data, index], []))

@@ -14,11 +14,12 @@ from headrace.core.ir.variable import Variable, VarType
 from headrace.core.ops.registry import Written, op, read_tensor, structure
 from headrace.core.ops.traced import Traced, placeholder
 from headrace.core.primitives import remote, rows
-from headrace.core.primitives.basic import host, require, with_lod
-from headrace.core.primitives.elementwise import cast
+from headrace.core.primitives.basic import host, product, require, view, with_lod
+from headrace.core.primitives.elementwise import cast, equal
 from headrace.core.primitives.gradient import Gradient
 from headrace.core.primitives.joint_loss import JointLoss, joint_loss
-from headrace.core.primitives.layout import split
+from headrace.core.primitives.layout import concat, split
+from headrace.core.primitives.reduce import sum_over
 
 if TYPE_CHECKING:
     from headrace.core.compiler.lowering import Lowering
@@ -62,6 +63,21 @@ def backward(op: Operator, lowering: Lowering) -> Written:
     return written
 
 
+@structure("check_gradients")
+def check_gradients(op: Operator, lowering: Lowering) -> Written:
+    """Finite says of each of X whether it is. Unless all are, the run changes no state."""
+    sums = []  # An infinity or a NaN anywhere survives a sum.
+    for variable in op.input_variables("X"):
+        grad = lowering.read(variable)
+        data = grad.data if isinstance(grad, Rows) else grad
+        assert isinstance(data, Value)
+        sums.append(cast(sum_over(view(data, product(data.dims)), [0]), "float64"))
+    zeros = concat(sums, 0) * 0
+    lowering.commit_only_if = equal(sum_over(zeros, [0]), 0)
+    [finite] = op.output_variables("Finite")
+    return [(finite, equal(zeros, 0))]
+
+
 def source_value(lowering: Lowering, variable: Variable) -> Value:
     """What a gradient is taken at. For state, the value that the forward pass saw."""
     value = lowering.initial(variable) if variable.persistable else read_tensor(lowering, variable)
@@ -88,7 +104,8 @@ def send(op: Operator, lowering: Lowering) -> Written:
         grad = lowering.read(variable)
         assert isinstance(grad, Value | Rows)
         remote.push(lowering.link, name, grad)
-    remote.end_push(lowering.link, read_tensor(lowering, *op.input_variables("Weight")))
+    marker = [read_tensor(lowering, *op.input_variables(s)) for s in ("Weight", "Loss", "Finite")]
+    remote.end_push(lowering.link, op.attr("parameters"), *marker)
     return []
 
 

@@ -21,7 +21,10 @@ class Link(Protocol):
 
     def push(self, name: str, rows: Index | None, gradient: HostArray) -> None: ...
 
-    def end_push(self, weight: float, additive: bool) -> None: ...
+    def end_push(
+        self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
+    ) -> None:
+        """`not_finite` names the parameters whose gradients are not."""
 
     def all_sum(self, values: HostArray) -> HostArray:
         """The sum of every trainer's `values`."""
@@ -73,12 +76,18 @@ def marker(weight: int, additive: int) -> HostArray:
     return np.array([weight, additive], np.float64)
 
 
-def end_push(link: Value, marker: Value) -> None:
-    record(EndPush([link, marker], [], _end_push))
+def end_push(link: Value, names: Sequence[str], marker: Value, loss: Value, finite: Value) -> None:
+    record(EndPush([link, marker, loss, finite], [], _end_push, (tuple(names),)))
 
 
-def _end_push(link: Link, marker: HostArray) -> None:
-    link.end_push(float(marker[0]), bool(marker[1]))
+def _end_push(
+    names: Sequence[str], link: Link, marker: HostArray, loss: HostArray, finite: HostArray
+) -> None:
+    link.end_push(float(marker[0]), bool(marker[1]), float(loss[0]), not_finite(names, finite))
+
+
+def not_finite(names: Sequence[str], finite: HostArray) -> list[str]:
+    return [] if finite.all() else [name for name, ok in zip(names, finite, strict=True) if not ok]
 
 
 class AllSum(Host):

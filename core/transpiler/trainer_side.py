@@ -6,8 +6,10 @@ from headrace.core.errors import ProgramError
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.slicing import pruned
-from headrace.core.ir.variable import Parameter
+from headrace.core.ir.variable import Parameter, Variable
 from headrace.core.transpiler.plan import Plan
+
+FINITE = "@FINITE@"
 
 
 def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
@@ -15,6 +17,7 @@ def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
     moved = [op for op in program.global_block().ops if op.role is Role.OPTIMIZE]
     twin = reading_from_servers(program, plan)
     block, backward = twin.global_block(), backward_op(twin)
+    finite = check_gradients(twin)
     block.ops = [op for op in block.ops if op.role is not Role.OPTIMIZE]
     _check_no_feedback(block.ops, moved, plan)
 
@@ -22,9 +25,10 @@ def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
     weight = block.create_var("@PUSH_WEIGHT@", [2], "float64")
     backward.outputs["Weight"] = [weight.name]
     backward.set_attr("trainers", trainers)
+    marker = {"Weight": weight, "Loss": backward.input_variables("Loss")[0], "Finite": finite}
     with twin.building_in(block, Role.BACKWARD):
         block.append_op(
-            "send", {"X": list(grads.values()), "Weight": weight}, {}, {"parameters": list(grads)}
+            "send", {"X": list(grads.values()), **marker}, {}, {"parameters": list(grads)}
         )
 
     used = {name for op in block.ops for name in (*op.input_arg_names, *op.output_arg_names)}
@@ -53,6 +57,15 @@ def reading_from_servers(program: Program, plan: Plan) -> Program:
         "recv", {}, {"Out": [placement.name for placement in remote]}, {"tables": tables}
     )
     return twin
+
+
+def check_gradients(program: Program) -> Variable:
+    """Make a step change nothing unless each of `sent_gradients` is finite. Returns which are."""
+    block, grads = program.global_block(), list(sent_gradients(program).values())
+    finite = block.create_var(FINITE, [len(grads)], "bool")
+    with program.building_in(block, Role.BACKWARD):
+        block.append_op("check_gradients", {"X": grads}, {"Finite": finite})
+    return finite
 
 
 def backward_op(program: Program) -> Operator:
