@@ -2,13 +2,14 @@
 
 import json
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from headrace.core.ir.operator import Role
+from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Parameter
 
@@ -86,16 +87,26 @@ def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE
 
 def table_names(program: Program) -> Collection[str]:
     """The parameters that the model reads through sparse lookups and in no other way."""
-    sparse, dense = set(), set()
+    sparse: set[str] = set()
+    whole: dict[str, Operator] = {}
     for block in program.blocks:
         for op in block.ops:
             if op.type == "lookup_table" and op.all_attrs().get("is_sparse"):
                 sparse.update(op.input("W"))
             elif op.role is Role.FORWARD and not op.has_attr("sub_block"):
-                dense.update(op.input_arg_names)
+                whole |= dict.fromkeys(op.input_arg_names, op)
             elif op.type == "recurrent":
-                dense.update(op.input("X"), op.input("Static"), op.input("Initial"))
-    return sparse - dense
+                whole |= dict.fromkeys(op.input("X") + op.input("Static") + op.input("Initial"), op)
+    for name in sorted(sparse & whole.keys()):
+        op = whole[name]
+        warnings.warn_explicit(
+            f"{name!r} has is_sparse=True, but {op.type} reads all of it, "
+            "so every step moves the whole table between trainers and servers",
+            UserWarning,
+            op.origin.file,
+            op.origin.line,
+        )
+    return sparse - whole.keys()
 
 
 def _stretches(
