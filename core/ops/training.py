@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from headrace.core.backends.base import HostArray
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import emit, record
 from headrace.core.graph.values import Rows, Value, as_value, like, tensor
@@ -14,8 +17,8 @@ from headrace.core.ir.variable import Variable, VarType
 from headrace.core.ops.registry import Written, op, read_tensor, structure
 from headrace.core.ops.traced import Traced, placeholder
 from headrace.core.primitives import remote, rows
-from headrace.core.primitives.basic import host, product, require, view, with_lod
-from headrace.core.primitives.elementwise import cast, equal
+from headrace.core.primitives.basic import Host, host, product, require, same_dtype, view, with_lod
+from headrace.core.primitives.elementwise import cast, equal, full
 from headrace.core.primitives.gradient import Gradient
 from headrace.core.primitives.joint_loss import JointLoss, joint_loss
 from headrace.core.primitives.layout import concat, split
@@ -30,21 +33,24 @@ def backward(op: Operator, lowering: Lowering) -> Written:
     """The gradient of the sum of Loss for each of X. The compiler expands it into ordinary nodes.
 
     With a Weight output it is one trainer's share; see `joint_loss` for how shares are merged.
+    MergedLoss is then merged as the gradients are, and each of State becomes the joined batch's.
     """
     loss = read_tensor(lowering, *op.input_variables("Loss"))
     sources = [source_value(lowering, variable) for variable in op.input_variables("X")]
     blocked = [read_tensor(lowering, variable) for variable in op.input_variables("Blocked")]
     written: list[tuple[Variable, Traced]] = []
     for weight in op.output_variables("Weight"):
+        states = {state: read_tensor(lowering, state) for state in op.input_variables("State")}
         joint = (
-            joint_loss(lowering.link, loss)
+            joint_loss(lowering.link, loss, list(states.values()))
             if op.attr("trainers") > 1
             else JointLoss(loss, as_value(1))
         )
         loss = joint.loss
-        written.append(
-            (weight, host(remote.marker, [joint.weight, int(joint.additive)], tensor("float64", 2)))
-        )
+        blocked += [joint.twins[x] for x in blocked if x in joint.twins]
+        marker = host(remote.marker, [joint.weight, int(joint.additive)], tensor("float64", 2))
+        written += [(weight, marker), (op.output_variables("MergedLoss")[0], loss)]
+        written += [(state, joint.twins.get(x, x)) for state, x in states.items()]
 
     grads: list[Value | Rows] = []
     outputs: list[Value] = []
@@ -78,6 +84,13 @@ def check_gradients(op: Operator, lowering: Lowering) -> Written:
     return [(finite, equal(zeros, 0))]
 
 
+@structure("keep_state")
+def keep_state(op: Operator, lowering: Lowering) -> Written:
+    """What the program writes to its state, X, lasts only until the end of the run."""
+    lowering.commit_only_if = full(0, "bool")
+    return []
+
+
 def source_value(lowering: Lowering, variable: Variable) -> Value:
     """What a gradient is taken at. For state, the value that the forward pass saw."""
     value = lowering.initial(variable) if variable.persistable else read_tensor(lowering, variable)
@@ -87,23 +100,42 @@ def source_value(lowering: Lowering, variable: Variable) -> Value:
 
 @structure("recv")
 def recv(op: Operator, lowering: Lowering) -> Written:
-    """Its outputs live on the servers. Of its `tables`, only the rows in use are fetched."""
+    """Its outputs live on the servers. Of its `tables`, only the rows in use are fetched.
+
+    An output that is not persistable is the run's own copy, which later ops may write.
+    """
+    written: list[tuple[Variable, Traced]] = []
     for variable in op.output_variables("Out"):
         value = tensor(variable.dtype.name, *variable.shape or ())
         is_table = variable.name in op.attr("tables")
-        lowering.provide(
-            variable, emit(remote.Remote([lowering.link], [value], variable.name, is_table))
-        )
-    return []
+        value = emit(remote.Remote([lowering.link], [value], variable.name, is_table))
+        if variable.persistable:
+            lowering.provide(variable, value)
+        else:
+            written.append((variable, value))
+    return written
+
+
+class _PushState(Host):
+    """Unlike a gradient's push it is not moved up, where a bad batch could still end the step."""
+
+    effect = True
+
+
+def _push_state(name: str, link: remote.Link, value: HostArray) -> None:
+    link.push(name, None, value)
 
 
 @structure("send")
 def send(op: Operator, lowering: Lowering) -> Written:
-    """Pushes the gradient of each of `parameters`, and then the marker that ends the push."""
+    """Pushes the gradient of each of `parameters`, each of State, and then the end marker."""
     for name, variable in zip(op.attr("parameters"), op.input_variables("X"), strict=True):
         grad = lowering.read(variable)
         assert isinstance(grad, Value | Rows)
         remote.push(lowering.link, name, grad)
+    for state in op.input_variables("State"):
+        value = require(read_tensor(lowering, state), *state.shape or ())
+        record(_PushState([lowering.link, value], [], _push_state, (state.name,)))
     marker = [read_tensor(lowering, *op.input_variables(s)) for s in ("Weight", "Loss", "Finite")]
     remote.end_push(lowering.link, op.attr("parameters"), *marker)
     return []
@@ -114,6 +146,29 @@ def listen_and_serv(op: Operator, lowering: Lowering) -> Written:
     """Its block is a server's step, which that server runs once all gradients have arrived."""
     lowering.run(op.attr("sub_block"))
     return []
+
+
+@op("X Weights -> Out")
+def merge_states(values: list[Value], weights: Value) -> Value:
+    """The weighted mean of the trainers' values, and exactly that value if they all agree.
+
+    Of integers it is the first with any weight.
+    """
+    inputs = [require(weights, len(values)), *(require(x, *values[0].dims) for x in values)]
+    same_dtype(*values)
+    return host(_merged_states, inputs, like(values[0]))
+
+
+def _merged_states(weights: HostArray, *values: HostArray) -> HostArray:
+    counted = [(weight, x) for weight, x in zip(weights, values, strict=True) if weight > 0]
+    if not counted:  # Every share was empty. A trainer that has left is fed as zeros.
+        return next(filter(np.any, values), values[0]).copy()
+    first = counted[0][1]
+    if first.dtype.kind != "f":
+        return first.copy()
+    shift = sum(weight * (x - first) for weight, x in counted) / weights.sum()
+    merged: HostArray = (first + shift).astype(first.dtype)
+    return merged
 
 
 @op("X Weights -> Out")

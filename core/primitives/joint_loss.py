@@ -1,6 +1,7 @@
 """Making the trainers' merged gradient equal that of one process on the joined batch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Node, emitted
@@ -17,10 +18,13 @@ class JointLoss:
     loss: Value  # What this trainer differentiates.
     weight: Value  # Servers take the mean of the trainers' gradients under these weights,
     additive: bool = False  # or add them up.
+    # For values that follow a reduction over this trainer's share, those of the joined batch.
+    twins: Mapping[Value, Value] = field(default_factory=dict)
 
 
-def joint_loss(link: Value, loss: Value) -> JointLoss:
-    nodes = ancestors(emitted(), [loss])
+def joint_loss(link: Value, loss: Value, states: Sequence[Value] = ()) -> JointLoss:
+    """`states` are what the model is about to store, which must not depend on the split either."""
+    nodes = ancestors(emitted(), [loss, *states])
     for loop in nodes:
         for node in loop.body.walk() if loop.body else ():
             if _spans_batch(node):
@@ -31,7 +35,7 @@ def joint_loss(link: Value, loss: Value) -> JointLoss:
                 raise node.site.error(problem) if node.site else RuleError(problem)
 
     reductions = [node for node in nodes if _spans_batch(node)]
-    match reductions:
+    match [] if any(map(_spans_batch, ancestors(nodes, states))) else reductions:
         case [Sum() as total] if _scales(loss, total.output):
             return JointLoss(loss, as_value(1), additive=True)
         case [Sum() as total, Map() as size] if _scales(loss, total.output, size.output):
@@ -44,7 +48,7 @@ def joint_loss(link: Value, loss: Value) -> JointLoss:
             joint.copy(node)
         if node in reductions:
             joint.known[node.output] = all_sum(link, joint[node.output])
-    return JointLoss(joint[loss], as_value(1))
+    return JointLoss(joint[loss], as_value(1), twins=joint.known)
 
 
 def _spans_batch(node: Node) -> bool:

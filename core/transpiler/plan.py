@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Program
-from headrace.core.ir.variable import Parameter
+from headrace.core.ir.variable import Parameter, Variable
 
 MIN_BLOCK_SIZE = 8192  # In elements. A parameter of less than two such blocks is not cut.
 
@@ -23,6 +23,7 @@ class Placement:
     dtype: str
     is_table: bool  # Trainers fetch its rows by id, and never hold all of it.
     rows: dict[int, range]  # For each server that has any, the rows that it holds.
+    is_parameter: bool = True  # Otherwise it is state that the model writes, such as a counter.
 
     @cached_property
     def width(self) -> int:
@@ -36,7 +37,7 @@ class Placement:
 @dataclass(frozen=True)
 class Plan:
     servers: int
-    placements: dict[str, Placement]  # In the order of creation.
+    placements: dict[str, Placement]  # The parameters in the order of creation, then state.
 
     def held_by(self, server: int) -> dict[str, range]:
         return {name: p.rows[server] for name, p in self.placements.items() if server in p.rows}
@@ -49,6 +50,7 @@ class Plan:
                 p.dtype,
                 p.is_table,
                 [[s, r.start, r.stop, r.step] for s, r in p.rows.items()],
+                p.is_parameter,
             ]
             for p in self.placements.values()
         ]
@@ -61,16 +63,22 @@ class Plan:
             servers,
             {
                 name: Placement(
-                    name, tuple(shape), dtype, is_table, {s: range(*r) for s, *r in rows}
+                    name,
+                    tuple(shape),
+                    dtype,
+                    is_table,
+                    {s: range(*r) for s, *r in rows},
+                    is_parameter,
                 )
-                for name, shape, dtype, is_table, rows in placements
+                for name, shape, dtype, is_table, rows, is_parameter in placements
             },
         )
 
 
 def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE) -> Plan:
     """Spread each table's rows by id, so that hot ids are shared out as well. Lay the other
-    parameters end to end in the order of creation, and give each server an equal stretch."""
+    parameters end to end in the order of creation, and give each server an equal stretch.
+    State that the model writes goes to server 0."""
     parameters, tables = program.all_parameters(), table_names(program)
     stretches = _stretches([p for p in parameters if p.name not in tables], servers, min_block_size)
     placements = {}
@@ -82,7 +90,26 @@ def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE
         placements[name] = Placement(
             name, shape, parameter.dtype.name, name in tables, stretches.get(name, by_id)
         )
+    for state in written_state(program):
+        if state.name not in placements:
+            shape = state.shape or ()
+            placements[state.name] = Placement(
+                state.name, shape, state.dtype.name, False, {0: range(shape[0])}, is_parameter=False
+            )
     return Plan(servers, placements)
+
+
+def written_state(program: Program) -> list[Variable]:
+    """What the model's own ops keep from step to step, such as a counter or a running mean."""
+    block = program.global_block()
+    written = {name for op in block.ops if op.role is Role.FORWARD for name in op.output_arg_names}
+    return [
+        variable
+        for name, variable in block.vars.items()
+        if variable.persistable
+        and name in written
+        and not (isinstance(variable, Parameter) and variable.trainable)
+    ]
 
 
 def table_names(program: Program) -> Collection[str]:

@@ -8,40 +8,51 @@ from headrace.core.ir.program import Block, Program
 from headrace.core.ir.slicing import needed_ops
 from headrace.core.ir.variable import Variable
 from headrace.core.ops.registry import Definition, definition
-from headrace.core.transpiler.plan import Plan
+from headrace.core.transpiler.plan import Plan, written_state
 from headrace.core.transpiler.trainer_side import backward_op, sent_gradients
 
 
 def server_program(program: Program, plan: Plan, server: int, trainers: int) -> Program:
-    """One `listen_and_serv` op, whose block merges the trainers' gradients and applies them."""
+    """One `listen_and_serv` op, whose block merges what the trainers push and applies it."""
     builder = _ServerBuilder(program, plan.held_by(server))
-    root, step = builder.main.global_block(), builder.step
+    block, root, step = program.global_block(), builder.main.global_block(), builder.step
     for name in builder.held:
-        builder.declare(program.global_block().var(name))
-
-    grads = {name: grad for name, grad in sent_gradients(program).items() if name in builder.held}
+        builder.declare(block.var(name))
     weights = root.create_var("@WEIGHTS@", [trainers], "float64", is_data=True)
-    received = []
-    for name, grad in grads.items():
-        param, kind = root.var(name), program.global_block().var(grad).type
-        shares = [
+    received: dict[str, list[Variable]] = {}
+
+    def receive(name: str, pushed: Variable) -> dict[str, Variable | list[Variable]]:
+        held = root.var(name)
+        received[name] = [
             root.create_var(
-                f"{grad}.trainer_{k}", param.shape, param.dtype, type=kind, is_data=True
+                f"{pushed.name}.trainer_{k}", held.shape, held.dtype, type=pushed.type, is_data=True
             )
             for k in range(trainers)
         ]
-        step.append_op(
-            "merge_gradients", {"X": shares, "Weights": weights}, {"Out": step.create_var(grad)}
-        )
-        received += shares
-    for op, owner in _owned_ops(program):
+        return {"X": received[name], "Weights": weights}
+
+    for name, grad in sent_gradients(program).items():
+        if name in builder.held:
+            merged = step.create_var(grad)
+            step.append_op("merge_gradients", receive(name, block.var(grad)), {"Out": merged})
+    owned = _owned_ops(program)
+    for op, owner in owned:
         if owner is None or owner in builder.held:
             builder.copy(op)
+    # State that the optimizer reads, such as a schedule's counter, each server works out itself.
+    computed = {name for op, _ in owned for name in op.output_arg_names}
+    for state in written_state(program):
+        if state.name in builder.held:
+            shares = receive(state.name, state)
+            if state.name not in computed:
+                step.append_op("merge_states", shares, {"Out": state.name})
 
-    attrs = {"sub_block": step, "server": server, "trainers": trainers, "parameters": list(grads)}
-    root.append_op(
-        "listen_and_serv", {"X": received, "Weights": weights}, {}, attrs | {"plan": plan.to_json()}
-    )
+    attrs = {"sub_block": step, "server": server, "trainers": trainers, "plan": plan.to_json()}
+    inputs = {
+        "X": [share for shares in received.values() for share in shares],
+        "Weights": [weights],
+    }
+    root.append_op("listen_and_serv", inputs, {}, attrs | {"parameters": list(received)})
     return builder.main
 
 

@@ -7,7 +7,7 @@ from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.slicing import pruned
 from headrace.core.ir.variable import Parameter, Variable
-from headrace.core.transpiler.plan import Plan
+from headrace.core.transpiler.plan import Plan, written_state
 
 FINITE = "@FINITE@"
 
@@ -22,13 +22,20 @@ def trainer_program(program: Program, plan: Plan, trainers: int) -> Program:
     _check_no_feedback(block.ops, moved, plan)
 
     grads = sent_gradients(program)
+    state = _keep_for_one_run(twin, [variable.name for variable in written_state(program)])
     weight = block.create_var("@PUSH_WEIGHT@", [2], "float64")
-    backward.outputs["Weight"] = [weight.name]
+    [own_loss] = backward.input_variables("Loss")
+    loss = block.create_var("@PUSH_LOSS@", own_loss.shape, own_loss.dtype)
+    backward.inputs["State"] = state
+    backward.outputs |= {"Weight": [weight.name], "MergedLoss": [loss.name], "State": state}
     backward.set_attr("trainers", trainers)
-    marker = {"Weight": weight, "Loss": backward.input_variables("Loss")[0], "Finite": finite}
+    marker = {"Weight": weight, "Loss": loss, "Finite": finite}
     with twin.building_in(block, Role.BACKWARD):
         block.append_op(
-            "send", {"X": list(grads.values()), **marker}, {}, {"parameters": list(grads)}
+            "send",
+            {"X": list(grads.values()), "State": state, **marker},
+            {},
+            {"parameters": list(grads)},
         )
 
     used = {name for op in block.ops for name in (*op.input_arg_names, *op.output_arg_names)}
@@ -56,6 +63,16 @@ def reading_from_servers(program: Program, plan: Plan) -> Program:
     block.prepend_op(
         "recv", {}, {"Out": [placement.name for placement in remote]}, {"tables": tables}
     )
+    kept = [name for op in block.ops if op.type == "keep_state" for name in op.input("X")]
+    _keep_for_one_run(twin, [name for name in kept if name in plan.placements])
+    return twin
+
+
+def leaving_state_alone(program: Program) -> Program:
+    """A copy whose runs store nothing, for evaluation."""
+    twin = program.clone()
+    if state := written_state(twin):
+        twin.global_block().append_op("keep_state", {"X": state}, {})
     return twin
 
 
@@ -81,6 +98,13 @@ def sent_gradients(program: Program) -> dict[str, str]:
     op = backward_op(program)
     pairs = zip(op.input_variables("X"), op.output("Grad"), strict=True)
     return {x.name: grad for x, grad in pairs if isinstance(x, Parameter)}
+
+
+def _keep_for_one_run(program: Program, names: list[str]) -> list[str]:
+    """These are pulled when a run begins, and what it writes to them is not stored."""
+    for variable in map(program.global_block().var, names):
+        variable.persistable = variable.stop_gradient = False
+    return names
 
 
 def _check_no_feedback(kept: Sequence[Operator], moved: Sequence[Operator], plan: Plan) -> None:

@@ -47,8 +47,9 @@ def bag(words, x, label, **options):
     return layers.softmax_with_cross_entropy(logits_of(pooled, x), label)
 
 
-def mean(*data, **options):
-    return layers.mean(bag(*data, **options))
+def mean(*data, share=None, **options):
+    costs = bag(*data, **options)
+    return layers.mean(costs if share is None else costs * share)
 
 
 def total(*data):
@@ -120,6 +121,30 @@ def lstm(words, x, label):
     return layers.mean(layers.softmax_with_cross_entropy(logits, label))
 
 
+def scheduled(*data):
+    """A counter that both the loss and the learning rate read."""
+    counter = layers.increment(layers.create_global_var([1], 0, "int64"))
+    share = 1.0 / layers.cast(counter, "float32")
+    return mean(*data, share=share), optimizer.SGD(share * 0.5)
+
+
+def counting(*data):
+    """State that the loss reads and the optimizer does not."""
+    whole, part = (layers.create_global_var([1], 1, dtype) for dtype in ("int64", "float32"))
+    loss = mean(*data, share=part / layers.cast(whole, "float32"))
+    layers.increment(whole)
+    layers.increment(part, 0.3)
+    return loss
+
+
+def running_mean(words, x, label):
+    attr = hr.ParamAttr("centre", hr.initializer.Constant(0), trainable=False)
+    centre = layers.create_parameter([3], "float32", attr=attr)
+    loss = mean(words, x - centre, label)
+    layers.assign(centre * 0.5 + layers.reduce_mean(x, 0) * 0.5, centre)
+    return loss
+
+
 # Adam's default epsilon would blow a gradient that is only rounding error up to a full step.
 OPTIMIZERS = {
     "sgd": optimizer.SGD(0.3),
@@ -132,6 +157,9 @@ CASES = {
     **{f"{name}_dense": (partial(mean, sparse=False), o) for name, o in OPTIMIZERS.items()},
     "lazy_adam": (mean, optimizer.Adam(0.05, epsilon=1e-4, lazy_mode=True)),
     "padding": (partial(mean, padding_idx=3), OPTIMIZERS["sgd"]),
+    "scheduled": (scheduled, None),
+    "counting": (counting, OPTIMIZERS["sgd"]),
+    "running_mean": (running_mean, OPTIMIZERS["sgd"]),
     "sliced": (sliced, OPTIMIZERS["adam"]),
     **{
         model.__name__: (model, OPTIMIZERS["sgd"])
@@ -145,10 +173,14 @@ CASES = {
 
 
 def start(model, rule=OPTIMIZERS["sgd"], seed=0):
-    """A Trainer for a model that is built afresh, and a function from samples to a feed."""
+    """A Trainer for a model that is built afresh, and a function from samples to a feed.
+
+    Without a `rule` the model returns its optimizer as well.
+    """
     with hr.program_guard(hr.Program(), hr.Program()), hr.unique_name.guard():
         data = inputs()
-        return hr.Trainer(model(*data), rule, seed=seed), hr.DataFeeder(data).feed
+        loss, rule = (model(*data), rule) if rule else model(*data)
+        return hr.Trainer(loss, rule, seed=seed), hr.DataFeeder(data).feed
 
 
 def train(case):

@@ -18,7 +18,7 @@ SCRIPT = """
 TOPOLOGIES = {
     (2, 3): list(CASES),
     (2, 1): ["adam_sparse", "sliced", "lstm"],
-    (3, 2): ["sgd_sparse", "sliced", "total", "token_mean", "two_terms_and_a_penalty"],
+    (3, 2): ["sgd_sparse", "sliced", "total", "token_mean", "counting", "two_terms_and_a_penalty"],
 }
 RUNS = [
     pytest.param(topology, case, id=f"{topology[0]}+{topology[1]}-{case}")
