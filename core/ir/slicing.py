@@ -38,4 +38,10 @@ def _keep(program: Program, names: set[str]) -> Program:
     block.vars = {
         name: variable for name, variable in block.vars.items() if name in used or variable.is_data
     }
+    reached = {block}
+    for inner in twin.blocks:  # Parents come first.
+        if inner in reached:
+            reached.update(op.attr("sub_block") for op in inner.ops if op.has_attr("sub_block"))
+        else:  # Its op is gone, and so may be the variables that it names.
+            inner.ops, inner.vars = [], {}
     return twin
