@@ -70,7 +70,7 @@ class Sum(Node):
 
     @property
     def over_batch(self) -> bool:
-        return self.start == 0 and isinstance(self.inputs[0].dims[0], Value)
+        return _batch_axis(self.inputs[0]) in range(self.start, self.stop)
 
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         assert grads[0] is not None
@@ -98,6 +98,11 @@ class Sum(Node):
         return self.start > 0
 
 
+def _batch_axis(x: Value) -> int | None:
+    """The first axis of unknown size. A later one, such as a padded length, is within a sample."""
+    return x.shape.index(-1) if -1 in x.shape else None
+
+
 def sum_over(x: Value, axes: Iterable[int]) -> Value:
     """The sum over `axes`, which stay as size 1."""
     floats(x)
@@ -114,7 +119,7 @@ def sum_over(x: Value, axes: Iterable[int]) -> Value:
 def mean_over(x: Value, axes: Collection[int]) -> Value:
     """The mean over `axes`, which stay as size 1. The mean of nothing is 0."""
     count = as_value(product(x.dims[axis] for axis in axes))
-    function = "batch_size" if 0 in axes and isinstance(x.dims[0], Value) else "copy"
+    function = "batch_size" if _batch_axis(x) in axes else "copy"
     total = sum_over(x, axes)
     return total / apply("maximum", emit(Map([count], [tensor(x.dtype)], function, x.dtype)), 1)
 
