@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from headrace.core.compiler.kernel_writer import emit_kernel
 from headrace.core.graph.nodes import Graph, Node, building, on_behalf_of, record
 from headrace.core.graph.values import Dim, Kind, Value
-from headrace.core.primitives.basic import Allocate, storage
+from headrace.core.primitives.basic import Allocate, Host, Require, storage
+from headrace.core.primitives.loop import Loop
 from headrace.core.primitives.pointwise import Pointwise, Store, StoreColumns, StoreRows
 from headrace.core.primitives.rows import Gather
 
@@ -110,7 +111,10 @@ def _join_siblings(groups: Iterable[_Group]) -> list[_Group]:
 def _sibling(group: _Group, before: Sequence[_Group]) -> _Group | None:
     reads, memory, writes = group.reads(), group.memory(), group.writes()
     data = {x for x in reads if x.kind is Kind.TENSOR and x.dims == group.domain}
+    changes_state = any(not isinstance(x.producer, Allocate) for x in writes)
     for other in reversed(before):
+        if changes_state and isinstance(other.nodes[0], Host | Require | Loop):
+            break  # It may raise, and a run that fails must have changed nothing.
         outputs = other.outputs()
         if data & (other.reads() | outputs) and _fit([*other.nodes, *group.nodes]):
             return other

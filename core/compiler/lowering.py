@@ -5,22 +5,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from headrace.core.errors import RuleError, Site
-from headrace.core.graph.nodes import Graph, building, emit, on_behalf_of, record
+from headrace.core.graph.nodes import Graph, Node, building, emit, emitted, on_behalf_of, record
+from headrace.core.graph.rewrite import ancestors
 from headrace.core.graph.values import Kind, Rows, Value, number, opaque, tensor
 from headrace.core.ir.operator import Operator
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Variable
-from headrace.core.ops.registry import definition
+from headrace.core.ops.registry import definition, read_tensor
 from headrace.core.ops.traced import RandomKey, Traced, extras, placeholder
 from headrace.core.primitives import indices, rows
 from headrace.core.primitives.basic import Watch, host, ids, require, stop_gradient, view
 from headrace.core.primitives.elementwise import apply, detached, full, less, where
+from headrace.core.primitives.gradient import Gradient
 from headrace.core.primitives.pointwise import StoreRows, store
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A graph whose args are: seed, step, link, each feed's leaves, and each state."""
+    """A graph whose args are: seed, step, link, each feed's leaves, and each state.
+
+    Its results begin with the fetches' leaves.
+    """
 
     graph: Graph
     feeds: dict[Variable, list[Value]]
@@ -37,7 +42,11 @@ def lower(program: Program, fetches: Sequence[Variable]) -> Lowered:
         uninitialised = lowering.store_states()
     args = [lowering.seed, lowering.step, lowering.link]
     args += [leaf for leaves in lowering.feeds.values() for leaf in leaves]
-    graph = Graph([*args, *lowering.states.values()], nodes, [x for r in results for x in r])
+    fetched = [x for leaves in results for x in leaves]
+    # A gradient may need little of the forward pass, but it relies on all of that pass's checks.
+    live = set(ancestors(nodes, fetched, effects=True))
+    losses = [lowering.losses[node] for node in nodes if node in lowering.losses and node in live]
+    graph = Graph([*args, *lowering.states.values()], nodes, [*fetched, *losses])
     counts = [(variable, len(leaves)) for variable, leaves in zip(fetches, results, strict=True)]
     return Lowered(graph, lowering.feeds, lowering.states, uninitialised, counts)
 
@@ -52,6 +61,7 @@ class Lowering:
         self.states: dict[Variable, Value] = {}
         self.watched: set[Variable] = set()  # Variables that a gradient is taken at or stops at.
         self.commit_only_if: Value | None = None  # Otherwise the run leaves all state as it was.
+        self.losses: dict[Node, Value] = {}  # The loss of each node that takes a gradient.
         self._initial: dict[Variable, Traced] = {}
         self._current: dict[Variable, Traced] = {}
         self._writers: dict[Variable, Site] = {}
@@ -70,6 +80,9 @@ class Lowering:
         for variable, value in rule.trace(op, self):
             self.write(variable, value)
             self._writers[variable] = op.site
+        if op.type == "backward":
+            taken = next(node for node in reversed(emitted()) if isinstance(node, Gradient))
+            self.losses[taken] = read_tensor(self, *op.input_variables("Loss"))
 
     def has(self, variable: Variable) -> bool:
         return variable in self._current or variable.persistable or variable.is_data

@@ -36,9 +36,11 @@ class _Simplifier:
                 if type(node) is not Require and type(x.producer) is View:
                     return self(View(x.producer.inputs, node.outputs))
             case Gather(inputs=[x, index]) if inner := self._gathered(x):
-                inputs = [inner.inputs[0], self._composed(inner, index)]
-                optional = inner.optional or node.optional
-                return self(Gather(inputs, node.outputs, optional, inner.sparse))
+                # A sparse gradient must list every row that was looked up, for lazy updates.
+                if self._gradients_taken or not inner.sparse or index.dims[0] == x.dims[0]:
+                    inputs = [inner.inputs[0], self._composed(inner, index)]
+                    optional = inner.optional or node.optional
+                    return self(Gather(inputs, node.outputs, optional, inner.sparse))
             case SegmentSum(inputs=[x, bounds, *outer]) if self._gradients_taken and (
                 inner := self._gathered(x)
             ):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Contributions, Cotangent, Node, emitted, on_behalf_of
 from headrace.core.graph.values import Kind, Rows, Value
 from headrace.core.primitives import rows
@@ -27,6 +28,9 @@ class Gradient(Node):
 
     sources: int
 
+    def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
+        raise RuleError("a gradient of a gradient is not supported")
+
     def differentiate(self) -> list[Value]:
         loss, *others = self.inputs
         sources = others[: self.sources]
@@ -35,6 +39,8 @@ class Gradient(Node):
         for source in sources:
             share = found.get(source)
             if self.outputs[len(results)].kind is Kind.NUMBER:
+                # A lookup that fed only an unused part of a loop has been pruned by now.
+                share = share or rows.nothing_of(source)
                 assert isinstance(share, Rows)
                 share = rows.merged(share)
                 results += [*share.index.sizes(), share.index, share.data]

@@ -8,7 +8,7 @@ from headrace.core.graph.values import Dim, Rows, Value, as_value, number, offse
 from headrace.core.kernels.dialect import Array, kernel, real
 from headrace.core.primitives import indices
 from headrace.core.primitives.basic import Host, host, ids, launch, matrix, view
-from headrace.core.primitives.elementwise import equal, where
+from headrace.core.primitives.elementwise import equal, full, where
 from headrace.core.primitives.layout import concat
 from headrace.core.primitives.pointwise import Pointwise, Writer, position
 
@@ -143,6 +143,10 @@ def dense(rows: Rows) -> Value:
     groups = [offsets(rows.height), ids(rows.index.dims[0])]
     record(Host([rows.index, as_value(rows.height)], groups, indices.grouped))
     return segment_sum(rows.data, *groups)
+
+
+def nothing_of(table: Value) -> Rows:
+    return Rows(full(0, "int64", 0), full(0, table.dtype, 0, table.dims[1]), table.dims[0])
 
 
 def merged(rows: Rows) -> Rows:
