@@ -1,5 +1,6 @@
 """Adding gradients to a program."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 
 from headrace.core.compiler.lowering import Lowering
@@ -8,7 +9,7 @@ from headrace.core.graph.nodes import building, on_behalf_of
 from headrace.core.graph.values import Rows
 from headrace.core.ir import unique_name
 from headrace.core.ir.operator import Role
-from headrace.core.ir.program import Block
+from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType
 from headrace.core.ops.registry import read_tensor
 from headrace.core.ops.training import source_value
@@ -65,6 +66,7 @@ def gradients(
 
     with on_behalf_of(Site("backward", (target.name,), Origin.of_caller())):
         reached = _gradient_types(target, sources, blocked)
+    _warn_of_dense_tables(block.program, reached)
     grads = {}
     for x, kind in reached.items():
         name = f"{x.name}@GRAD"
@@ -97,6 +99,18 @@ def _gradient_types(
         for x, value in values.items()
         if value in found
     }
+
+
+def _warn_of_dense_tables(program: Program, kinds: dict[Variable, VarType]) -> None:
+    ops, origin = (op for block in program.blocks for op in block.ops), Origin.of_caller()
+    tables = {op.input("W")[0] for op in ops if op.all_attrs().get("is_sparse")}
+    for x, kind in kinds.items():
+        if isinstance(x, Parameter) and x.name in tables and kind is VarType.LOD_TENSOR:
+            message = (
+                f"{x.name!r} has is_sparse=True, but the loss also uses it in another way, "
+                "so its gradient is dense: every step updates all of its rows"
+            )
+            warnings.warn_explicit(message, UserWarning, origin.file, origin.line)
 
 
 def _block_of(loss: object) -> Block:

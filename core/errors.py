@@ -29,6 +29,7 @@ class Origin:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if package == "headrace":
                 function = frame.f_code.co_qualname
+                function = "" if "<locals>" in function else function  # A factory's means nothing.
             elif package != "contextlib":
                 return Origin(function, frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
@@ -46,9 +47,8 @@ class Site:
     def error(self, problem: object) -> ProgramError:
         message = f"{self.op}({', '.join(self.inputs)}): {problem}"
         if self.origin.file:
-            message += (
-                f"\n  made by {self.origin.function} at {self.origin.file}:{self.origin.line}"
-            )
+            by = self.origin.function and f" by {self.origin.function}"
+            message += f"\n  made{by} at {self.origin.file}:{self.origin.line}"
         return ProgramError(message)
 
 

@@ -24,10 +24,8 @@ class Optimizer:
         self, learning_rate: float | Variable, state: dict[str, float], **attrs: Any
     ) -> None:
         """`state` gives the slot and first value of each tensor that is kept per parameter."""
-        if not isinstance(learning_rate, Variable) and not 0 <= learning_rate < math.inf:
-            raise ProgramError(
-                f"the learning rate must be finite and not negative, not {learning_rate}"
-            )
+        if not isinstance(learning_rate, Variable):
+            _check_not_negative("the learning rate", learning_rate)
         self.learning_rate, self._state, self._attrs = learning_rate, state, attrs
 
     def minimize(
@@ -68,6 +66,7 @@ class Optimizer:
         self, block: Block, param: Parameter, grad: Variable, inputs: dict[str, Variable]
     ) -> Operator:
         if param.learning_rate != 1:
+            _check_not_negative(f"the learning rate of {param.name!r}", param.learning_rate)
             scaled = block.create_var(unique_name.generate(f"{param.name}.learning_rate"))
             _scale(block, inputs["LearningRate"], param.learning_rate, scaled)
             inputs["LearningRate"] = scaled
@@ -100,6 +99,7 @@ class Momentum(Optimizer):
     def __init__(
         self, learning_rate: float | Variable, momentum: float, use_nesterov: bool = False
     ) -> None:
+        _check_not_negative("momentum", momentum)
         super().__init__(learning_rate, {"Velocity": 0.0}, mu=momentum, use_nesterov=use_nesterov)
 
 
@@ -116,6 +116,7 @@ class Adagrad(Optimizer):
         initial_accumulator_value: float = 0.0,
     ) -> None:
         _check_epsilon(epsilon)
+        _check_not_negative("initial_accumulator_value", initial_accumulator_value)
         super().__init__(learning_rate, {"Moment": initial_accumulator_value}, epsilon=epsilon)
 
 
@@ -159,10 +160,15 @@ class Adam(Optimizer):
 SGDOptimizer, MomentumOptimizer, AdagradOptimizer, AdamOptimizer = SGD, Momentum, Adagrad, Adam
 
 
+def _check_not_negative(what: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ProgramError(f"{what} must be finite and not negative, not {value}")
+
+
 def _check_epsilon(epsilon: float) -> None:
-    if not epsilon > 0:
+    if not epsilon >= 1e-37:  # Less is 0 in float32.
         raise ProgramError(
-            f"epsilon must be above 0, or a zero gradient gives NaN; it is {epsilon}"
+            f"epsilon must be at least 1e-37, or a zero gradient gives NaN; it is {epsilon}"
         )
 
 

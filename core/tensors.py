@@ -32,7 +32,7 @@ class LoDTensor:
 
     def set_recursive_sequence_lengths(self, lengths: Sequence[ArrayLike]) -> None:
         self.set_lod(lengths)
-        if any(level.ndim != 1 for level in self.levels):
+        if any(np.ndim(level) != 1 for level in lengths):
             raise RuleError(
                 f"give a list of lengths for each level, such as [[2, 3]], not {lengths}"
             )

@@ -45,4 +45,7 @@ def type_of(name: str, value: Any) -> AttrType:
             "a list of one of those, an array or a block"
         )
     scalar = _SCALARS[kinds.pop()]
+    items = value if isinstance(value, list) else [value]
+    if scalar is AttrType.INT and not all(-(2**63) <= item < 2**63 for item in items):
+        raise RuleError(f"attribute {name!r} is {value!r}, which int64 cannot hold")
     return AttrType(f"{scalar.value}s") if isinstance(value, list) else scalar

@@ -159,7 +159,7 @@ class Block:
     ) -> Operator:
         op = Operator(self, type, {}, {}, self.program.role)
         with on_behalf_of(op.site):
-            op.inputs, op.outputs = self._names(inputs), self._names(outputs)
+            op.inputs, op.outputs = self._names(type, inputs), self._names(type, outputs)
         with on_behalf_of(op.site):
             for name, value in (attrs or {}).items():
                 if value is not None:
@@ -169,18 +169,20 @@ class Block:
         self.program.version += 1
         return op
 
-    def _names(self, slots: Slots | None) -> dict[str, list[str]]:
+    def _names(self, op_type: str, slots: Slots | None) -> dict[str, list[str]]:
         return {
-            slot: [self._name(x) for x in (held if isinstance(held, list | tuple) else [held])]
+            slot: [
+                self._name(op_type, x) for x in (held if isinstance(held, list | tuple) else [held])
+            ]
             for slot, held in (slots or {}).items()
             if held is not None
         }
 
-    def _name(self, variable: object) -> str:
+    def _name(self, op_type: str, variable: object) -> str:
         if isinstance(variable, str):
             return self.var(variable).name
         if not isinstance(variable, Variable):
-            raise TypeError(f"an op takes Variables, not {type(variable).__name__}")
+            raise TypeError(f"{op_type} takes Variables, not {type(variable).__name__}")
         if variable.block.program is not self.program:
             raise RuleError(f"{variable.name!r} belongs to another program")
         if self.find_var(variable.name) is not variable:

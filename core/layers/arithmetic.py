@@ -1,7 +1,7 @@
 """Elementwise layers and reductions."""
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Protocol
 
 from headrace.core.ir.variable import Variable
@@ -78,9 +78,8 @@ def _reduction(op_type: str) -> _Reduction:
         keep_dim: bool = False,
         name: str | None = None,
     ) -> Variable:
-        return call(
-            op_type, input, dim=[dim] if isinstance(dim, int) else dim, keep_dim=keep_dim, name=name
-        )
+        axes = [dim] if isinstance(dim, Integral) else dim
+        return call(op_type, input, dim=axes, keep_dim=keep_dim, name=name)
 
     return layer
 

@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from headrace.core.errors import Origin, Site
 from headrace.core.ir import unique_name
-from headrace.core.ir.variable import Variable, as_dtype
-from headrace.core.layers.helper import call, current_block, variable
+from headrace.core.ir.variable import Variable
+from headrace.core.layers.helper import call, current_block, dtype_name, variable
 
 
 class While:
@@ -41,7 +41,7 @@ def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variabl
 
 def create_array(dtype: DTypeLike) -> Variable:
     array = current_block().create_var(unique_name.generate("array"))
-    return call("create_array", dtype=as_dtype(dtype).name, out=array)
+    return call("create_array", dtype=dtype_name(dtype), out=array)
 
 
 def array_write(x: Variable, i: Variable, array: Variable | None = None) -> Variable:

@@ -52,6 +52,7 @@ class DynamicRNN:
     def step_input(self, x: Variable, level: int = 0) -> Variable:
         """Each step's item of `x`: a row or, if `x` has finer levels, a sequence."""
         self._check_inside("step_input", x, needs_steps=False)
+        inner = self._bring_in(x, max(x.lod_level - level - 1, 0), self._steps)
         if self._table is None:
             with self._parent.program.building_in(self._parent):
                 self._table = lod_rank_table(x, level)
@@ -59,7 +60,7 @@ class DynamicRNN:
             raise self._error(
                 f"it steps through level {self._table.lod_level - 1}, not level {level} of {x!r}"
             )
-        return self._bring_in(x, x.lod_level - level - 1, self._steps)
+        return inner
 
     def static_input(self, x: Variable) -> Variable:
         """The row, or whole sequence, of `x` for each sequence that is still running."""

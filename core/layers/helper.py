@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from headrace.core.initializer import Constant, Initializer, Xavier
@@ -10,7 +11,7 @@ from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Block, Slots
 from headrace.core.ir.variable import Parameter, Variable
-from headrace.core.ops.registry import Definition, definition
+from headrace.core.ops.registry import OPS, Definition
 from headrace.core.param_attr import ParamAttrLike, as_param_attr
 
 
@@ -26,7 +27,7 @@ def call(
     op_type: str, *inputs: Any, out: Variable | None = None, name: str | None = None, **attrs: Any
 ) -> Variable:
     """Append an op that has one output, given its inputs in the order of its slots."""
-    rule = definition(op_type)
+    rule = OPS[op_type]
     assert isinstance(rule, Definition)
     slots: Slots = dict(zip(rule.inputs, inputs, strict=True))
     out = temporary(op_type, name) if out is None else out
@@ -35,7 +36,11 @@ def call(
 
 
 def activated(x: Variable, act: str | None) -> Variable:
-    return x if act is None else call(act, x)
+    if act is None:
+        return x
+    out = temporary(act)
+    current_block().append_op(act, {"X": x}, {"Out": out})
+    return out
 
 
 def parameter(
@@ -61,3 +66,8 @@ def variable(x: object, layer: str) -> Variable:
     if not isinstance(x, Variable):
         raise TypeError(f"{layer} takes a Variable, not {type(x).__name__}")
     return x
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    """A string is left for the op to check, so that the error names the op."""
+    return dtype if isinstance(dtype, str) else np.dtype(dtype).name

@@ -41,6 +41,8 @@ def fc(
             raise site.error(
                 f"the sizes of {x.describe()} must be known from axis {num_flatten_dims} on"
             )
+        if x.dtype.kind != "f":
+            raise site.error(f"it takes float32 or float64, not {x.describe()}; ids need embedding")
         weight = parameter(attr, stem, [math.prod(features), size], x.dtype)
         split = num_flatten_dims % len(x.shape or ())
         products.append(call("mul", x, weight, x_num_col_dims=split, name=stem))
@@ -67,7 +69,7 @@ def embedding(
     """
     stem = unique_name.generate("embedding")
     table = parameter(param_attr, stem, size, dtype)
-    if padding_idx is not None and padding_idx < 0:
+    if padding_idx is not None and -size[0] <= padding_idx < 0:
         padding_idx += size[0]
     sparse = is_sparse or is_distributed
     return call("lookup_table", table, input, is_sparse=sparse, padding_idx=padding_idx, name=stem)

@@ -7,15 +7,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headrace.core.backends.base import HostArray
-from headrace.core.errors import Origin, Site
+from headrace.core.errors import Origin, RuleError, Site
+from headrace.core.graph.nodes import on_behalf_of
 from headrace.core.initializer import Constant, Initializer
 from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
-from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.ir.variable import Parameter, Variable, as_shape
 from headrace.core.layers.helper import (
     activated,
     call,
     current_block,
+    dtype_name,
     parameter,
     temporary,
     variable,
@@ -33,14 +35,18 @@ def data(
     stop_gradient: bool = True,
 ) -> Variable:
     """An input. The batch is put in front of `shape`, unless that has an unknown size already."""
-    sizes = list(shape)
-    if append_batch_size and None not in sizes and -1 not in sizes:
-        sizes.insert(0, -1)
-    if lod_level < 0 or (lod_level and sizes[:1] not in ([-1], [None])):
-        site = Site("data", (name,), Origin.of_caller())
-        raise site.error(
-            f"lod_level {lod_level} needs to be positive, with rows of unknown number, not {sizes}"
-        )
+    with on_behalf_of(Site("data", (name,), Origin.of_caller())):
+        if append_batch_size not in (True, False):
+            raise RuleError(
+                f"its third argument is append_batch_size; write dtype={append_batch_size!r}"
+            )
+        sizes = list(as_shape(shape))
+        if append_batch_size and -1 not in sizes:
+            sizes.insert(0, -1)
+        if lod_level < 0 or (lod_level and sizes[:1] != [-1]):
+            raise RuleError(
+                f"lod_level {lod_level} must be positive, with rows of unknown number, not {sizes}"
+            )
     block = default_main_program().global_block()
     return block.create_var(
         name, sizes, dtype, lod_level=lod_level, is_data=True, stop_gradient=stop_gradient
@@ -78,7 +84,7 @@ def fill_constant(
     force_cpu: bool = False,
     out: Variable | None = None,
 ) -> Variable:
-    return call("fill_constant", shape=shape, dtype=_name(dtype), value=value, out=out)
+    return call("fill_constant", shape=shape, dtype=dtype_name(dtype), value=value, out=out)
 
 
 def zeros(shape: Sequence[int], dtype: DTypeLike, force_cpu: bool = False) -> Variable:
@@ -107,7 +113,12 @@ def fill_constant_batch_size_like(
 ) -> Variable:
     axes: dict[str, Any] = {"input_dim_idx": input_dim_idx, "output_dim_idx": output_dim_idx}
     return call(
-        "fill_constant_batch_size_like", input, shape=shape, dtype=_name(dtype), value=value, **axes
+        "fill_constant_batch_size_like",
+        input,
+        shape=shape,
+        dtype=dtype_name(dtype),
+        value=value,
+        **axes,
     )
 
 
@@ -118,7 +129,9 @@ def uniform_random(
     max: float = 1.0,
     seed: int = 0,
 ) -> Variable:
-    return _random("uniform_random", shape=shape, dtype=_name(dtype), min=min, max=max, seed=seed)
+    return _random(
+        "uniform_random", shape=shape, dtype=dtype_name(dtype), min=min, max=max, seed=seed
+    )
 
 
 def gaussian_random(
@@ -129,7 +142,7 @@ def gaussian_random(
     dtype: DTypeLike = "float32",
 ) -> Variable:
     return _random(
-        "gaussian_random", shape=shape, dtype=_name(dtype), mean=mean, std=std, seed=seed
+        "gaussian_random", shape=shape, dtype=dtype_name(dtype), mean=mean, std=std, seed=seed
     )
 
 
@@ -140,7 +153,7 @@ def assign(input: Variable | HostArray, output: Variable | None = None) -> Varia
 
 
 def cast(x: Variable, dtype: DTypeLike) -> Variable:
-    return call("cast", x, dtype=_name(dtype))
+    return call("cast", x, dtype=dtype_name(dtype))
 
 
 def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
@@ -152,7 +165,7 @@ def split(
 ) -> list[Variable]:
     """Into that many equal parts, or into parts of those sizes."""
     shape, sections = variable(input, "split").shape or (), num_or_sections
-    if isinstance(sections, int):
+    if not isinstance(sections, Iterable):
         size = shape[dim] if -len(shape) <= dim < len(shape) else 0
         sections = [size // max(sections, 1)] * sections
     parts = [temporary("split", name) for _ in sections]
@@ -177,7 +190,3 @@ def reshape(
 def _random(op_type: str, **attrs: Any) -> Variable:
     """Its stream is negative, so that it differs from those that initialise parameters."""
     return call(op_type, stream=-default_main_program().next_random_stream(), **attrs)
-
-
-def _name(dtype: DTypeLike) -> str:
-    return dtype if isinstance(dtype, str) else np.dtype(dtype).name

@@ -80,7 +80,8 @@ def while_loop(op: Operator, lowering: Lowering) -> Written:
     carried = [op.block.var(name) for name in block.outer_names()[1]]
 
     def state() -> list[Value]:
-        running = host(np.ndarray.item, [require(read_tensor(lowering, condition), 1)], number())
+        flag = read_tensor(lowering, condition)
+        running = host(np.ndarray.item, [require(flag, *(1 for _ in flag.dims))], number())
         return [running, *(leaf for variable in carried for leaf in _leaves(variable, lowering))]
 
     loop, initials = LoopParts(schedule=None), state()

@@ -53,8 +53,6 @@ def fill_any_like(x: Value, *, value: float) -> Value:
 
 
 def _filled(value: float, dtype: str, dims: Sequence[Dim]) -> Value:
-    if as_dtype(dtype).kind != "f" and value % 1:
-        raise RuleError(f"{dtype} cannot hold {value}")
     return full(value, as_dtype(dtype).name, *dims)
 
 

@@ -82,6 +82,8 @@ def lookup_table(
     floats(table)
     if len(table.dims) != 2 or -1 in table.shape:
         raise RuleError(f"the table must be a matrix of known shape, not {table}")
+    if padding_idx is not None and not 0 <= padding_idx < table.shape[0]:
+        raise RuleError(f"padding_idx {padding_idx} is outside a table of {table.shape[0]} rows")
     dims = ids.dims[:-1] if len(ids.dims) > 1 and ids.dims[-1] == 1 else ids.dims
     index = checked_ids("id", view(ids, product(dims)), table.shape[0], padding_idx)
     found = gather(table, index, optional=padding_idx is not None, sparse=is_sparse)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
+
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Contributions, emit
 from headrace.core.graph.values import Dim, Kind, Operand, Value, as_value, tensor
@@ -104,11 +106,18 @@ def apply(function: str, *operands: Operand) -> Value:
     if dtype == "bool" and function in ("add", "sub", "mul", "neg"):
         raise RuleError("there is no arithmetic on bool; use layers.cast")
     for x in values:
-        if x.constant is not None and not typed[0].is_float and x.constant % 1:
-            raise RuleError(f"{x.constant} is not a whole number, but the input is {typed[0]}")
+        _check_fits(x, dtype)
     dims = _broadcast(values)
     output = tensor(FUNCTIONS[function].result or dtype, *dims)
     return emit(Map([_conform(x, dims) for x in values], [output], function, dtype))
+
+
+def _check_fits(x: Value, dtype: str) -> None:
+    """Kernels convert a constant to their own dtype, which must not round it or wrap it."""
+    if x.constant is not None and np.dtype(dtype).kind != "f":
+        limit = 2**31 if dtype == "int32" else 2**63
+        if x.constant % 1 or not -limit <= x.constant < limit:
+            raise RuleError(f"{dtype} cannot hold {x.constant}")
 
 
 def _broadcast(values: Sequence[Value]) -> tuple[Dim, ...]:
@@ -133,6 +142,7 @@ def broadcast(x: Value, *dims: Dim) -> Value:
 
 
 def full(fill: Operand, dtype: str, *dims: Dim) -> Value:
+    _check_fits(as_value(fill), dtype)
     return emit(Map([as_value(fill)], [tensor(dtype, *dims)], "copy", dtype))
 
 
