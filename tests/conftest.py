@@ -12,3 +12,11 @@ def fresh_programs():
         hr.unique_name.guard(),
     ):
         yield
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Executors run their kernels as plain Python; see `support.interpreted`."""
+    from support.interpreted import backend
+
+    monkeypatch.setattr("headrace.core.executor.backend_for", lambda place: backend())

@@ -128,6 +128,13 @@ def running_sum(x):
     return rnn()
 
 
+def finite(*grads):
+    block = hr.default_main_program().global_block()
+    result = block.create_var("finite", [len(grads)], "bool")
+    block.append_op("check_gradients", {"X": grads}, {"Finite": result})
+    return result
+
+
 # fmt: off
 CASES = [
     # Elementwise.
@@ -241,6 +248,8 @@ CASES = [
     # Training.
     Case("backward", lambda n: hr.gradients(L.square(x := L.cast(n, "float64")), x),
          lambda n: 2.0 * n, SMALL),
+    Case("check_gradients", finite, lambda *grads: np.array([np.isfinite(g).all() for g in grads]),
+         X, np.where(X > 0, X, np.inf), np.where(X > 0, X, np.nan)),
     Case("merge_gradients", lambda x, y, w: raw("merge_gradients")([x, y], w),
          lambda x, y, w: w[0] * x + w[1] * y, W, Fixed(Y), Fixed(np.array([0.25, 0.75]))),
     Case("merge_states", lambda x, y, w: raw("merge_states")([x, y], w),
