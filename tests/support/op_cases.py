@@ -252,8 +252,8 @@ CASES = [
          X, np.where(X > 0, X, np.inf), np.where(X > 0, X, np.nan)),
     Case("merge_gradients", lambda x, y, w: raw("merge_gradients")([x, y], w),
          lambda x, y, w: w[0] * x + w[1] * y, W, Fixed(Y), Fixed(np.array([0.25, 0.75]))),
-    Case("merge_states", lambda x, y, w: raw("merge_states")([x, y], w),
-         lambda x, y, w: (x + 3 * y) / 4, W, Fixed(Y), Fixed(np.array([1.0, 3.0]))),
+    Case("merge_states", lambda x, y: raw("merge_states")([x, y], L.assign(np.array([0.0, 1.0]))),
+         lambda x, y: y, Fixed(SMALL), Fixed(OTHER)),
     Case("sgd", raw("sgd"), lambda p, g, rate: p - rate * g, W, Fixed(Y), RATE),
     Case("momentum", raw("momentum", mu=0.9), momentum, W, *STATE[:2], RATE),
     Case("momentum nesterov", raw("momentum", mu=0.9, use_nesterov=True),
@@ -265,5 +265,5 @@ CASES = [
 ]
 # fmt: on
 
-# These only move values between processes. The transpiler's tests run them.
+# These only move values between processes, or hold them back. The transpiler's tests run them.
 NEED_SERVERS = {"send", "recv", "listen_and_serv", "keep_state"}

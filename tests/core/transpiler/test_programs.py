@@ -13,6 +13,7 @@ from headrace.core.transpiler.trainer_side import leaving_state_alone
 from support import by_hand
 from support import training_cases as cases
 from support.jobs import Job
+from support.op_cases import raw
 
 ENDPOINTS = ["127.0.0.1:6174", "127.0.0.1:6175"]  # Only named; nothing listens or connects.
 
@@ -113,6 +114,21 @@ def test_a_program_that_leaves_state_alone_sees_its_own_write_and_stores_nothing
     executor.run(hr.default_startup_program())
     programs = [reader, reader, None, reader]
     assert [executor.run(p, fetch_list=[counter])[0].item() for p in programs] == [6, 6, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("values", "weights", "expected"),
+    [
+        ([1, 5, np.nan], [0.25, 0.75, 0], 4),
+        ([1, 5, 0], [1, 1, 0], 3),  # The weights of a summed loss; the last trainer has left.
+        ([0.7, 0.7, 0.7], [1 / 7, 2 / 7, 4 / 7], 0.7),
+        ([0, 3, 3], [0, 0, 0], 3),  # The first has left, and the others had no samples.
+    ],
+)
+def test_a_server_stores_the_weighted_mean_of_the_trainers_state(values, weights, expected):
+    shares = [layers.assign(np.array([value], np.float32)) for value in values]
+    [merged] = raw("merge_states")(shares, layers.assign(np.array(weights, np.float64)))
+    assert hr.Executor().run(fetch_list=[merged])[0] == np.float32(expected)
 
 
 def free_endpoints(count):
