@@ -50,7 +50,9 @@ class Compiled:
         self._backend, self._seed = backend, program.random_seed
         self._data = [variable.name for variable in program.list_vars() if variable.is_data]
         lowered = lower(program, [program.global_block().var(name) for name in fetches])
-        graph = run_passes(lowered.graph, optimise)
+        graph = run_passes(
+            lowered.graph, optimise, backend.passes(set(lowered.states.values()), optimise)
+        )
 
         used = {*Graph([], graph.nodes, graph.results).captured()}
         self._feeds = [v for v, leaves in lowered.feeds.items() if not used.isdisjoint(leaves)]
@@ -113,14 +115,23 @@ class Compiled:
         if fits and isinstance(held, DeviceTensor) and held.backend is self._backend:
             return held
         if variable in self._uninitialised:
-            return DeviceTensor(variable.name, variable.shape or (), variable.dtype, self._backend)
+            try:
+                return DeviceTensor(
+                    variable.name, variable.shape or (), variable.dtype, self._backend
+                )
+            except MemoryError as shortage:
+                raise MemoryError(*_state_site(variable).error(shortage).args) from None
         if held is None:
             problem = "it has no value in this scope; run the startup program first"
         elif fits:
             problem = "its value is kept on another device, or on the servers"
         else:
             problem = f"it is {variable.describe()}, but the scope holds {held.dtype}{held.shape()}"
-        raise Site("state", (variable.name,), variable.origin).error(problem)
+        raise _state_site(variable).error(problem)
+
+
+def _state_site(variable: Variable) -> Site:
+    return Site("state", (variable.name,), variable.origin)
 
 
 def _builder(variable: Variable, layout: list[Any]) -> _Builder:

@@ -52,7 +52,12 @@ def choose_place(device: str | Place | None) -> Place:
 
 @cache
 def backend_for(place: Place) -> Backend:
-    from headrace.core.backends.cpu.backend import CpuBackend  # numba is slow to import.
+    """Each is imported when it is needed, since numba and CuPy are slow to import."""
+    if isinstance(place, CUDAPlace):
+        from headrace.core.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(place.index, place.tf32)
+    from headrace.core.backends.cpu.backend import CpuBackend
 
     return CpuBackend()
 

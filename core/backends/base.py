@@ -1,13 +1,15 @@
 """What the compiler needs from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from headrace.core.graph.nodes import Graph
+from headrace.core.graph.values import Value
 from headrace.core.kernels.dialect import Array, Kernel
 
 HostArray: TypeAlias = NDArray[Any]
@@ -72,8 +74,12 @@ class Backend(ABC):
     def running(self) -> AbstractContextManager[object]:
         """The context that compiled programs run in."""
 
+    def passes(self, states: Collection[Value], optimise: bool) -> list[Callable[[Graph], Graph]]:
+        """Its own passes, which run just before kernels are made. All other args are host data."""
+        return []
+
     def fetch(self, arrays: Sequence[Array]) -> Fetch:
-        """Copy the arrays as they are now, without waiting for the device if that can be done."""
+        """Copy the arrays as they are now, if possible without waiting. Only inside `running`."""
         return Fetch([self.download(array) for array in arrays])
 
     def routine(self, routine: Routine) -> Callable[..., None]:

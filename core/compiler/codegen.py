@@ -16,9 +16,11 @@ from typing import Any
 
 from headrace.core.backends.base import Backend, Routine, Signature
 from headrace.core.compiler.buffers import BufferPlan
+from headrace.core.compiler.sequences import BySequence
 from headrace.core.errors import RuleError, Site
 from headrace.core.graph.nodes import Graph, Node
 from headrace.core.graph.values import Dim, Kind, Value
+from headrace.core.kernels.dialect import Kernel
 from headrace.core.primitives.arrays import ArrayNode
 from headrace.core.primitives.basic import (
     Allocate,
@@ -44,12 +46,15 @@ class Function:
     def __call__(self, *args: Any) -> Sequence[Any]:
         try:
             return self._run(*args)
-        except RuleError as problem:
+        except (RuleError, MemoryError) as problem:
             trace: TracebackType | None = problem.__traceback__
             while trace and trace.tb_frame.f_code is not self._run.__code__:
                 trace = trace.tb_next
             if trace and (site := self._sites[trace.tb_lineno - 1]):
-                raise site.error(problem) from None
+                error = site.error(problem)
+                raise (
+                    error if isinstance(problem, RuleError) else MemoryError(*error.args)
+                ) from None
             raise
 
 
@@ -135,7 +140,7 @@ class _Writer:
                 sizes = *node.output.dims, node.depth
                 self._call(Routine(None, (node.output.dtype,)), [*flags, *sizes, *arguments])
             case _:
-                assert isinstance(node, Allocate), node
+                assert isinstance(node, Allocate | BySequence), node
 
     def _call(self, routine: Routine, arguments: Sequence[Dim]) -> None:
         stem = routine.kernel.name if routine.kernel else "gemm"
@@ -161,13 +166,39 @@ class _Writer:
             objects = [carry for carry in loop.carries if carry.arg.kind is not Kind.TENSOR]
             self.assign([carry.arg for carry in objects], [carry.result for carry in objects])
 
+    def one_sequence(self, loop: LoopParts, starts: Value, scratch: Sequence[Value]) -> None:
+        """The scan of sequence `i` alone, which has a part of each scratch tensor to itself."""
+        table, step, steps = map(self.name, (starts, loop.step, starts.dims[0]))
+        self.line(f"{self.name(loop.rows)} = 1")
+        for node in loop.nodes:
+            if isinstance(node, Arithmetic):
+                self.write(node)
+        for part, whole in [
+            *((x, x) for x in scratch),
+            *((c.arg, c.initial) for c in loop.carries),
+        ]:
+            self.line(f"{self.name(part)} = {self.name(whole)}[i * {self.size(part.dims)}:]")
+        with self.block(
+            f"for {step} in range({f'{steps} - 1, -1, -1' if loop.reverse else steps}):"
+        ):
+            self.line(f"row = {table}[{step}] + i")
+            with self.block(f"if row < {table}[{step} + 1]:"):
+                for whole, part in loop.slices:
+                    width = self.size(part.dims)
+                    self.line(f"{self.name(part)} = {self.name(whole)}[row * {width}:]")
+                for node in loop.nodes:
+                    if not isinstance(node, Arithmetic):
+                        self.write(node)
+
     def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
         if targets:
             self.line(f"{self.names(targets)} = {self.names(values)}")
 
     def listing(self) -> list[str]:
-        kernels = {name: r.kernel for r, name in self.routines.items() if r.kernel}
-        return [f"# {name}\n{kernel.source}" for name, kernel in kernels.items()]
+        return [f"# {name}\n{kernel.source}" for name, kernel in self.kernels()]
+
+    def kernels(self) -> tuple[tuple[str, Kernel], ...]:
+        return tuple((name, r.kernel) for r, name in self.routines.items() if r.kernel)
 
 
 class _ProgramWriter(_Writer):
@@ -206,14 +237,13 @@ class _ProgramWriter(_Writer):
         self.bound[name] = value
         return name
 
-    def _allocate(self, value: Value) -> None:
+    def _allocate(self, value: Value, copies: Dim = 1) -> None:
         """Inside a loop each step gets new memory, since later steps may still hold the old."""
+        size = self.size((copies, *value.dims))
         if self._depth > 1:
-            memory = f"empty({self.size(value.dims)}, {value.dtype!r})"
+            memory = f"empty({size}, {value.dtype!r})"
         else:
-            memory = (
-                f"{self._bind('buffer', self.buffers.acquire(value).take)}({self.size(value.dims)})"
-            )
+            memory = f"{self._bind('buffer', self.buffers.acquire(value).take)}({size})"
         self.line(f"{self.name(value)} = {memory}")
 
     def _loop(self, node: Loop) -> None:
@@ -233,6 +263,8 @@ class _ProgramWriter(_Writer):
         else:
             if carries or any(isinstance(inner, Host | Loop | Require) for inner in loop.nodes):
                 self.scan(loop)
+            elif loop.nodes and isinstance(marker := loop.nodes[0], BySequence):
+                self._scan_by_sequence(node, loop, *marker.inputs)
             else:
                 self._compiled_scan(node, loop)
             self.line(f"{self.name(loop.count)} = len({self.name(loop.schedule.starts)}) - 1")
@@ -241,15 +273,7 @@ class _ProgramWriter(_Writer):
     def _compiled_scan(self, node: Loop, loop: LoopParts) -> None:
         """Allocate for the step with the most rows, and let the back end run all the steps."""
         assert loop.schedule is not None
-        self.line(f"{self.name(loop.rows)} = {self.name(loop.schedule.batch)}")
-        scratch = []
-        for inner in loop.nodes:
-            if isinstance(inner, Arithmetic):
-                self.write(inner)
-            for value in _allocated(inner):
-                self._allocate(value)
-                scratch.append(value)
-
+        scratch = self._scratch(loop, rows=loop.schedule.batch, copies=1)
         parameters, writer = [*node.reads(), *scratch], _Writer()
         with writer.block(f"def loop({writer.names(parameters)}):"):
             writer.scan(loop)
@@ -259,6 +283,30 @@ class _ProgramWriter(_Writer):
         )
         self._compiled_loops += [f"# {name}\n{writer.source}", *writer.listing()]
         self.line(f"{name}({self.names(parameters)})")
+
+    def _scan_by_sequence(self, node: Loop, loop: LoopParts, starts: Value) -> None:
+        """One launch, of a kernel that runs all the steps of a sequence."""
+        assert loop.schedule is not None
+        scratch = self._scratch(loop, rows=1, copies=loop.schedule.batch)
+        parameters = [x for x in (*node.reads(), *scratch) if x is not loop.schedule.starts]
+        writer = _Writer()
+        names = tuple(map(writer.name, parameters))
+        writer.one_sequence(loop, starts, scratch)
+        kernel = Kernel("scan", names, writer.source.rstrip(), writer.kernels())
+        self._compiled_loops += writer.listing()
+        self._call(Routine(kernel, _signature(parameters)), [loop.schedule.batch, *parameters])
+
+    def _scratch(self, loop: LoopParts, rows: Dim, copies: Dim) -> list[Value]:
+        """Allocate all that a step of so many rows writes."""
+        self.line(f"{self.name(loop.rows)} = {self.name(rows)}")
+        scratch = []
+        for inner in loop.nodes:
+            if isinstance(inner, Arithmetic):
+                self.write(inner)
+            for value in _allocated(inner):
+                self._allocate(value, copies)
+                scratch.append(value)
+        return scratch
 
 
 _NON_FINITE = {"inf": "1e999", "-inf": "-1e999", "nan": "(1e999 - 1e999)"}

@@ -1,6 +1,6 @@
 """The passes, in order. Each is a function from graph to graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from headrace.core.compiler.exchange import gather_pulls, pull_parameters, push_early
@@ -30,13 +30,14 @@ OPTIMISED: list[Pass] = [
 PLAIN: list[Pass] = [differentiate, pull_parameters, gather_pulls]
 
 
-def run_passes(graph: Graph, optimise: bool = True) -> Graph:
+def run_passes(graph: Graph, optimise: bool = True, for_device: Sequence[Pass] = ()) -> Graph:
     """Without `optimise`, every primitive is its own kernel: the reference for the other passes."""
     graph = prune(graph)
     for step in OPTIMISED if optimise else PLAIN:
         graph = verified(prune(step(graph)), step.__name__)
     # From here on tensors are written in place, so nothing may be pruned or reordered freely.
-    for step in (expand, partial(fuse, merge=optimise)):
+    last: list[Pass] = [*for_device, expand, partial(fuse, merge=optimise)]
+    for step in last:
         graph = step(graph)
     return verified(graph, "fuse")
 

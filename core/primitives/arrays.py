@@ -4,7 +4,7 @@ Writing gives a new array and leaves the old one as it was. An array's gradient 
 whose entries hold terms that are only added up when they are read.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -65,6 +65,13 @@ def entries_of(array: Held) -> dict[int, Entry]:
 
 def length(array: Held) -> int:
     return max(entries_of(array), default=-1) + 1
+
+
+def with_each_term(change: Callable[[Array], Array], array: Held) -> Held:
+    entries = entries_of(array).items()
+    return Versioned(
+        {k: Entry(tuple(map(change, terms)), extras) for k, (terms, extras) in entries}
+    )
 
 
 def empty_array(dtype: str) -> Value:
