@@ -59,13 +59,19 @@ class _Simplifier:
         return self._once(Host([inner.inputs[1], index], [ids(*index.dims)], indices.composed))[0]
 
     def _once(self, node: Node) -> list[Value]:
-        if node.effect or node.body or isinstance(node, Watch | Gradient):
+        if node.effect or node.body or isinstance(node, Watch | Gradient) or _is_fill(node):
             return record(node)
         key = id(emitted()), _identity(node)
         if key not in self._seen:
             self._seen[key] = record(node)
             self._home[node] = emitted()
         return self._seen[key]
+
+
+def _is_fill(node: Node) -> bool:
+    """Sharing one would tie all of its readers into a kernel of their own, to save no work."""
+    is_copy = isinstance(node, Map) and node.function == "copy"
+    return is_copy and node.inputs[0].constant is not None
 
 
 def _as_number(x: Value) -> Value:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import llvmlite.binding
@@ -14,7 +15,7 @@ from numba.core import compiler, types
 from headrace.core.backends.base import Signature
 from headrace.core.backends.cpu import functions, intrinsics
 from headrace.core.kernels import dialect
-from headrace.core.kernels.cache import load_module
+from headrace.core.kernels.cache import cache_folder, load_module
 
 
 def compile_source(
@@ -32,7 +33,7 @@ def compile_source(
     names = {name: value for name, value in names.items() if not name.startswith("_")}
     module = load_module(source, f"{_toolchain()} {signature} {modules}", names)
     if not hasattr(module, "compiled"):
-        vars(module)["compiled"] = numba.njit(
+        jit = numba.njit(
             tuple(map(_numba_type, signature)),
             cache=True,
             nogil=True,
@@ -41,7 +42,13 @@ def compile_source(
             pipeline_class=compiler.Compiler if callees else _NoAlias,
             no_cfunc_wrapper=not c_callable,
             _nrt=False,
-        )(getattr(module, name))
+        )
+        try:
+            vars(module)["compiled"] = jit(getattr(module, name))
+        except (EOFError, UnpicklingError):  # A power cut has left numba's files incomplete.
+            for path in cache_folder().rglob(f"{module.__name__}.*.nb[ic]"):
+                path.unlink(missing_ok=True)
+            vars(module)["compiled"] = jit(getattr(module, name))
     return module.compiled
 
 
