@@ -127,8 +127,12 @@ def converted(values: Any, dtype: np.dtype[Any]) -> HostArray:
     if array.dtype.kind not in "biuf":
         example = f", such as {array.ravel()[:1].tolist()[0]!r}" if array.size else ""
         raise RuleError(f"it takes {dtype} numbers, but got {array.dtype.name} values{example}")
-    with np.errstate(invalid="ignore"):
-        result = np.ascontiguousarray(array, dtype)
+    try:
+        with np.errstate(invalid="ignore", over="raise"):
+            result = np.ascontiguousarray(array, dtype)
+    except FloatingPointError:
+        largest = abs(array[np.isfinite(array)]).max()
+        raise RuleError(f"it takes {dtype}, which cannot hold a value of size {largest}") from None
     if dtype.kind != "f" and (changed := (result != array).ravel()).any():
         raise RuleError(
             f"it takes {dtype}, which cannot hold the {array.dtype} value "

@@ -8,10 +8,10 @@ from headrace.core.errors import RuleError, Site
 from headrace.core.graph.nodes import Graph, Node, building, emit, emitted, on_behalf_of, record
 from headrace.core.graph.rewrite import ancestors
 from headrace.core.graph.values import Kind, Rows, Value, number, opaque, tensor
-from headrace.core.ir.operator import Operator
+from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Block, Program
-from headrace.core.ir.variable import Variable
-from headrace.core.ops.registry import definition, read_tensor
+from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.ops.registry import Definition, definition, read_tensor
 from headrace.core.ops.traced import RandomKey, Traced, extras, placeholder
 from headrace.core.primitives import indices, rows
 from headrace.core.primitives.basic import Watch, host, ids, require, stop_gradient, view
@@ -78,6 +78,9 @@ class Lowering:
     def _run(self, op: Operator) -> None:
         rule = definition(op.type)
         for variable, value in rule.trace(op, self):
+            trained = isinstance(variable, Parameter) and variable in self.watched
+            if trained and op.role is Role.FORWARD and isinstance(rule, Definition):
+                value = _standing_for(value, self.initial(variable))
             self.write(variable, value)
             self._writers[variable] = op.site
         if op.type == "backward":
@@ -183,6 +186,13 @@ class Lowering:
                 )
             self.states[variable] = tensor(variable.dtype.name, *variable.shape)
         return self.states[variable]
+
+
+def _standing_for(new: Traced, old: Traced) -> Traced:
+    """A parameter's new value, whose gradient goes unchanged to the old one, where it is taken."""
+    if isinstance(new, Value) and isinstance(old, Value):
+        return stop_gradient(new) + (old - stop_gradient(old))
+    return new
 
 
 def _patched(base: Value, patch: Rows) -> Value:

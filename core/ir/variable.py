@@ -60,6 +60,11 @@ class Variable:
     __lt__, __le__ = _operator("less_than"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "stop_gradient" and value != self.stop_gradient:
+            self.block.program.version += 1  # The compiler reads it when it takes gradients.
+        super().__setattr__(name, value)
+
     def __neg__(self) -> Variable:
         return self * -1
 

@@ -43,6 +43,8 @@ def data(
         sizes = list(as_shape(shape))
         if append_batch_size and -1 not in sizes:
             sizes.insert(0, -1)
+        if not sizes:
+            raise RuleError("it needs at least one axis; a single number has the shape [1]")
         if lod_level < 0 or (lod_level and sizes[:1] != [-1]):
             raise RuleError(
                 f"lod_level {lod_level} must be positive, with rows of unknown number, not {sizes}"
@@ -163,7 +165,7 @@ def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) ->
 def split(
     input: Variable, num_or_sections: int | Sequence[int], dim: int = -1, name: str | None = None
 ) -> list[Variable]:
-    """Into that many equal parts, or into parts of those sizes."""
+    """Into that many equal parts, or into parts of those sizes, of which one may be -1."""
     shape, sections = variable(input, "split").shape or (), num_or_sections
     if not isinstance(sections, Iterable):
         size = shape[dim] if -len(shape) <= dim < len(shape) else 0

@@ -25,15 +25,13 @@ def cross_entropy(
             view(source.producer.inputs[0], *p.dims), label, soft_label, ignore_index
         )
     elif soft_label:
-        label = require(label, *p.dims)
-        loss = _negative_log_likelihood(
-            apply("log", where(equal(label, 0), 1, p)), label, True, ignore_index
-        )
+        log_p = apply("log", where(equal(_same_shape(p, label), 0), 1, p))
+        loss = _negative_log_likelihood(log_p, label, True, ignore_index)
     else:
         column = _labels(p, label, ignore_index)
         chosen = where(less(column, 0), 1, pick(matrix(p, -1), column))
         loss = view(-apply("log", chosen), *p.dims[:-1], 1)
-    return sharing_lod(loss, p)
+    return sharing_lod(loss, p, label)
 
 
 @op("Logits Label -> Softmax Loss")
@@ -42,24 +40,26 @@ def softmax_with_cross_entropy(
 ) -> tuple[Value, Value]:
     log_p = log_softmax(logits)
     loss = _negative_log_likelihood(log_p, label, soft_label, ignore_index)
-    return sharing_lod(apply("exp", log_p), logits), sharing_lod(loss, logits)
+    return sharing_lod(apply("exp", log_p), logits), sharing_lod(loss, logits, label)
 
 
 @op("X Label -> Out")
 def sigmoid_cross_entropy_with_logits(x: Value, label: Value, *, ignore_index: int = -100) -> Value:
-    label = cast(_same_shape(x, label), x.dtype)
-    return sharing_lod(where(equal(label, ignore_index), 0, apply("softplus", x) - x * label), x)
+    y = cast(_same_shape(x, label), x.dtype)
+    return sharing_lod(where(equal(y, ignore_index), 0, apply("softplus", x) - x * y), x, label)
 
 
 @op("X Y -> Out")
 def square_error_cost(x: Value, label: Value) -> Value:
     error = x - _same_shape(x, label)
-    return sharing_lod(error * error, x)
+    return sharing_lod(error * error, x, label)
 
 
 @op("X Label -> Accuracy")
 def accuracy(scores: Value, label: Value, *, k: int = 1) -> Value:
     """The share of samples whose label is among the k best. Ties go to the earlier class."""
+    if k < 1:
+        raise RuleError(f"k must be at least 1, not {k}")
     column, scores = _labels(scores, label, None), matrix(scores, -1)
     own = pick(scores, column)
     earlier = less(position(1, *scores.dims), column)
@@ -70,7 +70,8 @@ def accuracy(scores: Value, label: Value, *, k: int = 1) -> Value:
 
 def _negative_log_likelihood(log_p: Value, label: Value, soft: bool, ignore_index: int) -> Value:
     if soft:
-        return -sum_over(log_p * _same_shape(log_p, label), [len(log_p.dims) - 1])
+        label = _same_shape(log_p, label)  # A masked class has log_p = -inf, and costs nothing.
+        return -sum_over(where(equal(label, 0), 0, log_p * label), [len(log_p.dims) - 1])
     chosen = pick(matrix(log_p, -1), _labels(log_p, label, ignore_index))
     return view(0 - chosen, *log_p.dims[:-1], 1)
 

@@ -4,7 +4,7 @@ import math
 
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import emit
-from headrace.core.graph.values import Dim, Value, as_value, like, number
+from headrace.core.graph.values import Dim, Value, as_value, like, number, offsets
 from headrace.core.ops.registry import op
 from headrace.core.ops.traced import axis_of, sharing_lod
 from headrace.core.primitives import indices, layout
@@ -12,6 +12,7 @@ from headrace.core.primitives.basic import (
     Host,
     RowWiseHost,
     floats,
+    host,
     product,
     require,
     view,
@@ -29,12 +30,26 @@ def assign(x: Value) -> Value:
 @op("X -> Out")
 def concat(xs: list[Value], *, axis: int = 0) -> Value:
     axis = axis_of(xs[0], axis)
-    return sharing_lod(layout.concat(xs, axis), *(xs if axis else ()))
+    joined = layout.concat(xs, axis)
+    return sharing_lod(joined, *xs) if axis else with_lod(joined, _joined_lod(xs))
+
+
+def _joined_lod(xs: list[Value]) -> list[Value]:
+    """All of the inputs' sequences, one batch after another."""
+    if len({len(x.lod) for x in xs}) > 1:
+        raise RuleError(f"its inputs must have one lod_level, not {[len(x.lod) for x in xs]}")
+    lod = []
+    for level in zip(*(x.lod for x in xs), strict=True):
+        count = number()
+        lod.append(host(indices.joined_offsets, level, count, offsets(count)))
+    return lod
 
 
 @op("X -> Out")
 def split(x: Value, *, sections: list[int], axis: int = -1) -> list[Value]:
     axis = axis_of(x, axis)
+    if sections.count(-1) == 1:
+        sections = [x.shape[axis] - sum(sections) - 1 if n == -1 else n for n in sections]
     if not sections or min(sections) < 0 or sum(sections) != x.dims[axis]:
         raise RuleError(f"sections {sections} do not add up to axis {axis} of {x}")
     return [with_lod(piece, x.lod if axis else ()) for piece in layout.split(x, sections, axis)]

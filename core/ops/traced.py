@@ -16,7 +16,8 @@ from headrace.core.graph.values import (
     tensor,
 )
 from headrace.core.ir.variable import Variable, VarType
-from headrace.core.primitives.basic import ids, with_lod
+from headrace.core.primitives import packing
+from headrace.core.primitives.basic import host, ids, require, view, with_lod
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,16 @@ def placeholder(variable: Variable) -> tuple[Traced, list[Value]]:
 
 
 def sharing_lod(result: Value, *inputs: Value) -> Value:
-    """`result`, whose rows are those of the inputs, with the LoD of the first that has one."""
-    aligned = (x.lod for x in inputs if x.lod and len(x.dims) >= len(result.dims))
-    return with_lod(result, next(aligned, ()))
+    """`result`, whose rows are those of the inputs, with the LoD of the first that has one.
+
+    The others' sequences must have the same lengths, or rows of different samples would meet.
+    """
+    lod, *others = [x.lod for x in inputs if x.lod and len(x.dims) >= len(result.dims)] or [()]
+    rows = result.dims[:1]
+    for other in others:
+        if other[-1] is not lod[-1]:  # The check stays in the graph by giving the number of rows.
+            rows = (host(packing.if_same_lengths, [other[-1], lod[-1], *rows], number()),)
+    return with_lod(require(view(result, *rows, *result.dims[1:]), *result.dims), lod)
 
 
 def common_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -114,6 +114,11 @@ def joined(*indices: Index) -> Index:
     return np.concatenate(indices)
 
 
+def joined_offsets(*offsets: Index) -> tuple[int, Index]:
+    sizes = np.concatenate([lengths(part) for part in offsets])
+    return len(sizes), offsets_of(sizes)
+
+
 def segment_numbers(offsets: Index) -> Index:
     """For each row, the segment that holds it."""
     return np.repeat(np.arange(len(offsets) - 1), lengths(offsets))

@@ -1,13 +1,15 @@
 """Host work on sequence offsets: ranking by length, and laying items out step by step."""
 
 import itertools
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from headrace.core.errors import RuleError
 from headrace.core.primitives.arrays import Held, entries_of
 from headrace.core.primitives.indices import Index, inverted, lengths, offsets_of, segment_numbers
+
+T = TypeVar("T")
 
 
 def first_rows(offsets: Index) -> Index:
@@ -42,7 +44,7 @@ def first(index: Index, count: int) -> Index:
     return index[:count]
 
 
-def if_same_lengths(offsets: Index, expected: Index, result: Index) -> Index:
+def if_same_lengths(offsets: Index, expected: Index, result: T) -> T:
     if not np.array_equal(offsets, expected):
         found, needed = (np.array2string(lengths(x), threshold=16) for x in (offsets, expected))
         raise RuleError(f"its inputs must have equal sequence lengths, not {needed} and {found}")
