@@ -78,6 +78,13 @@ def test_two_losses_can_each_have_an_optimizer():
     assert run([a, b]) == [-1, -1]
 
 
+def test_a_parameter_that_the_model_overwrites_gets_the_gradient_of_its_new_value():
+    a = scalar("a", 6)
+    L.assign(a * 0.5, a)
+    hr.optimizer.SGD(1).minimize(a * a)
+    assert run(["a@GRAD", a]) == [6, -3]
+
+
 @pytest.mark.parametrize("again", [lambda a, grad: grad * a, lambda a, grad: L.square(grad)])
 def test_a_gradient_of_a_gradient_is_refused(again):
     a = scalar("a", 2)
@@ -123,3 +130,10 @@ def test_cross_entropy_stays_finite_where_the_softmax_has_rounded_to_zero():
     loss = L.cross_entropy(L.softmax(x), label)
     found, grad = run([loss, *hr.gradients(loss, x)], x=[[500, 0]], label=[1])
     assert (found.tolist(), grad.tolist()) == ([[500]], [[1, -1]])
+
+
+def test_a_class_that_is_masked_out_adds_nothing_to_a_soft_labels_loss():
+    x = L.data("x", [2], stop_gradient=False)
+    loss = L.softmax_with_cross_entropy(x, L.data("label", [2]), soft_label=True)
+    found, grad = run([loss, *hr.gradients(loss, x)], x=[[3, -np.inf]], label=[[1, 0]])
+    assert (found.tolist(), grad.tolist()) == ([[0]], [[0, 0]])

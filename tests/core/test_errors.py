@@ -1,6 +1,7 @@
 """Each error names the op, the values and the user's line, and the run changes nothing."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,6 +57,8 @@ def ids(name="ids", **options):
         (lambda: L.create_array("half"), r"create_array\(\): dtype 'half' is not one of"),
         (lambda: L.data("x", 3), r"data\(x\): a shape is a list"),
         (lambda: L.data("x", [1], "int64"), r"data\(x\).*dtype='int64'"),
+        (lambda: L.data("x", [], False), r"data\(x\): it needs at least one axis"),
+        (lambda: L.accuracy(x(), ids(), k=0), r"accuracy\(x, ids\): k must be at least 1, not 0"),
         (lambda: L.assign(ids(), x()), r"assign\(ids\).*int64\[-1, 1\] to 'x'"),
         (lambda: hr.append_backward(x()), r"backward\(x\).*one number, not float32\[-1, 3\]"),
         (lambda: hr.optimizer.SGD(1).minimize(L.mean(x())), "minimize.*no trainable parameter"),
@@ -158,11 +161,21 @@ def test_an_unknown_feed_name_is_refused():
     assert failed_run({"x": ROWS, "z": ROWS}, loss).match(r"feed\(z\).*only x")
 
 
-def test_step_inputs_with_different_lengths_are_refused():
-    loss = L.mean(stepping_through(L.fc(x(**SEQUENCES), 3), L.data("y", [3], **SEQUENCES)))
+@pytest.mark.parametrize(
+    ("op", "combine"),
+    [
+        ("recurrent", stepping_through),
+        ("elementwise_add", L.elementwise_add),
+        ("concat", lambda *xs: L.concat(xs, 1)),
+        ("square_error_cost", L.square_error_cost),
+        ("softmax_with_cross_entropy", partial(L.softmax_with_cross_entropy, soft_label=True)),
+    ],
+)
+def test_inputs_whose_sequences_differ_in_length_are_refused(op, combine):
+    loss = L.mean(combine(L.fc(x(**SEQUENCES), 3), L.data("y", [3], **SEQUENCES)))
     hr.optimizer.SGD(1).minimize(loss)
     error = failed_run({"x": lod([1, 2]), "y": lod([2, 1])}, loss)
-    assert error.match(r"recurrent\(.*\[1 2\] and \[2 1\]")
+    assert error.match(rf"{op}\(.*\[1 2\] and \[2 1\]")
 
 
 def test_running_before_the_startup_program_says_so():
