@@ -7,7 +7,6 @@ from headrace.core.compiler.lowering import Lowering
 from headrace.core.errors import Origin, RuleError, Site
 from headrace.core.graph.nodes import building, on_behalf_of
 from headrace.core.graph.values import Rows
-from headrace.core.ir import unique_name
 from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType
@@ -70,7 +69,7 @@ def gradients(
     grads = {}
     for x, kind in reached.items():
         name = f"{x.name}@GRAD"
-        name = unique_name.generate(name) if block.has_var(name) else name
+        name = block.unused_name(name) if block.has_var(name) else name
         grads[x] = block.create_var(name, x.shape, x.dtype, type=kind, lod_level=x.lod_level)
     with block.program.building_in(block, Role.BACKWARD):
         slots = {"Loss": [target], "X": list(grads), "Blocked": blocked}

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from headrace.core.backward import Named, append_backward
 from headrace.core.errors import Origin, ProgramError, Site
 from headrace.core.initializer import Constant
-from headrace.core.ir import unique_name
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable
@@ -67,12 +66,12 @@ class Optimizer:
     ) -> Operator:
         if param.learning_rate != 1:
             _check_not_negative(f"the learning rate of {param.name!r}", param.learning_rate)
-            scaled = block.create_var(unique_name.generate(f"{param.name}.learning_rate"))
+            scaled = block.create_var(block.unused_name(f"{param.name}.learning_rate"))
             _scale(block, inputs["LearningRate"], param.learning_rate, scaled)
             inputs["LearningRate"] = scaled
         updated: dict[str, Variable] = {"Param": param}
         for slot, first_value in self._state.items():
-            name, shape = unique_name.generate(f"{param.name}.{slot.lower()}"), param.shape or ()
+            name, shape = block.unused_name(f"{param.name}.{slot.lower()}"), param.shape or ()
             updated[slot] = block.create_state(
                 name, shape, param.dtype, Constant(first_value), rows_of=param.name
             )
@@ -173,7 +172,7 @@ def _check_epsilon(epsilon: float) -> None:
 
 
 def _scalar_state(block: Block, stem: str, value: float) -> Variable:
-    return block.create_state(unique_name.generate(stem), [1], "float64", Constant(value))
+    return block.create_state(block.unused_name(stem), [1], "float64", Constant(value))
 
 
 def _scale(block: Block, x: Variable, factor: float, out: Variable) -> None:

@@ -45,6 +45,12 @@ class Block:
             raise KeyError(f"there is no variable {name!r} in block {self.idx} or its parents")
         return variable
 
+    def unused_name(self, stem: str) -> str:
+        """Automatic names start again in each process, and a program may come from another."""
+        while self.has_var(name := unique_name.generate(stem)):
+            pass
+        return name
+
     def all_parameters(self) -> list[Parameter]:
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
 
@@ -83,7 +89,7 @@ class Block:
         """Declare a persistable variable in block 0, and its init op in the startup program."""
         from headrace.core.initializer import Xavier  # Initializers append ops to blocks.
 
-        name = name or unique_name.generate("state")
+        name = name or self.unused_name("state")
         with on_behalf_of(Site(kind.__name__.lower(), (name,), Origin.of_caller())):
             sizes = as_shape(shape)
             if not sizes or min(sizes) < 1:
@@ -110,7 +116,7 @@ class Block:
         dtype: DTypeLike | None,
         fields: dict[str, Any],
     ) -> Variable:
-        name = name or unique_name.generate("_generated_var")
+        name = name or self.unused_name("_generated_var")
         with on_behalf_of(Site(kind.__name__.lower(), (name,), Origin.of_caller())):
             given = {"shape": None if shape is None else as_shape(shape), **fields}
             given["dtype"] = None if dtype is None else as_dtype(dtype)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from numpy.typing import DTypeLike
 
 from headrace.core.errors import Origin, Site
-from headrace.core.ir import unique_name
 from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import call, current_block, dtype_name, variable
+from headrace.core.ops.inference import infer_repeated
 
 
 class While:
@@ -24,6 +24,7 @@ class While:
         parent, origin = current_block(), Origin.of_caller()
         with parent.program.building_in(parent.program.create_block()) as body:
             yield
+        infer_repeated(body)
         reads, writes = body.outer_names()
         if self._condition.name not in writes:
             raise Site("while", (self._condition.name,), origin).error(
@@ -40,8 +41,7 @@ def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variabl
 
 
 def create_array(dtype: DTypeLike) -> Variable:
-    array = current_block().create_var(unique_name.generate("array"))
-    return call("create_array", dtype=dtype_name(dtype), out=array)
+    return call("create_array", dtype=dtype_name(dtype), name="array")
 
 
 def array_write(x: Variable, i: Variable, array: Variable | None = None) -> Variable:

@@ -114,7 +114,7 @@ class DynamicRNN:
             )
         results = [
             self._parent.create_var(
-                unique_name.generate(f"{self._name}.out"),
+                self._parent.unused_name(f"{self._name}.out"),
                 (-1, *(x.shape or ())[1:]),
                 x.dtype,
                 lod_level=self._table.lod_level + x.lod_level,
@@ -143,7 +143,7 @@ class DynamicRNN:
     def _bring_in(self, x: Variable, lod_level: int, record: dict[Variable, Variable]) -> Variable:
         if self._parent.find_var(x.name) is not x:
             raise self._error(f"{x.name!r} must be computed before its block")
-        name, shape = unique_name.generate(f"{self._name}.in"), (-1, *(x.shape or ())[1:])
+        name, shape = current_block().unused_name(f"{self._name}.in"), (-1, *(x.shape or ())[1:])
         inner = current_block().create_var(name, shape, x.dtype, lod_level=lod_level)
         record[inner] = x
         return inner

@@ -20,7 +20,8 @@ def current_block() -> Block:
 
 
 def temporary(stem: str, name: str | None = None) -> Variable:
-    return current_block().create_var(unique_name.generate(f"{name or stem}.tmp"))
+    block = current_block()
+    return block.create_var(block.unused_name(f"{name or stem}.tmp"))
 
 
 def call(

@@ -111,6 +111,12 @@ def _leaves(variable: Variable, lowering: Lowering) -> list[Value]:
         )
     held = lowering.read(variable)
     if isinstance(held, TensorArray):
+        declared = variable.shape or ()
+        if held.shape is not None and common_shape(held.shape, declared) != declared:
+            raise RuleError(
+                f"{variable.name!r} is {variable.describe()}, "
+                f"but may hold an entry of shape {list(held.shape)}"
+            )
         return [held.array]
     x, shape = read_tensor(lowering, variable), variable.shape or ()
     if (x.dtype, len(x.dims), len(x.lod)) != (variable.dtype.name, len(shape), variable.lod_level):

@@ -1,9 +1,13 @@
 """Shape and dtype inference: trace one op on placeholders, and declare what came out."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from headrace.core.errors import RuleError
-from headrace.core.graph.nodes import building
+from headrace.core.graph.nodes import building, on_behalf_of
 from headrace.core.graph.values import Rows, Value, number, shape_of, tensor
 from headrace.core.ir.operator import Operator
 from headrace.core.ir.variable import Variable, VarType
@@ -17,6 +21,9 @@ from headrace.core.ops.traced import (
     placeholder,
 )
 from headrace.core.primitives.basic import compatible
+
+if TYPE_CHECKING:
+    from headrace.core.ir.program import Block
 
 
 class _Placeholders:
@@ -32,6 +39,17 @@ def infer(op: Operator) -> None:
         with building():
             for variable, value in rule.trace(op, _Placeholders()):
                 _declare(variable, value)
+
+
+def infer_repeated(body: Block) -> None:
+    """What one step of a loop writes, the next may read: widen shapes until they fit all steps."""
+    shapes = None
+    while shapes != (shapes := [variable.shape for variable in body.program.list_vars()]):
+        for op in body.ops:
+            with on_behalf_of(op.site):
+                infer(op)
+            if op.type == "while":
+                infer_repeated(op.attr("sub_block"))
 
 
 def _declare(variable: Variable, value: Traced) -> None:

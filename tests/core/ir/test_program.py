@@ -216,3 +216,12 @@ def test_a_program_pruned_of_its_loop_can_still_be_cloned():
     clone = pruned(hr.default_main_program(), [kept.name]).clone()
     assert [op.type for block in clone.blocks for op in block.ops] == ["mul"]
     assert list(hr.Parameters(clone)) == ["w"]
+
+
+def test_layers_added_under_restarted_names_overwrite_no_variable(interpreted):
+    """As when a parsed program is extended in another process."""
+    x, outputs = L.data("x", [1]), []
+    for factor in (2, 3):
+        with hr.unique_name.guard():
+            outputs.append(x * factor)
+    assert hr.Executor().run(feed={"x": [[1]]}, fetch_list=outputs) == [2, 3]

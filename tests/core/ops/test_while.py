@@ -208,3 +208,23 @@ def test_a_variable_of_the_body_is_not_visible_after_it():
         inner = t + 1
     with pytest.raises(hr.ProgramError, match="belongs to a loop's block"):
         inner + 1
+
+
+def test_what_is_computed_from_a_growing_value_grows_with_it():
+    def build(x):
+        h, array, last = L.assign(x), L.create_array("float64"), L.zeros_like(x)
+        with repeated(3) as t:
+            L.array_write(L.tanh(h), t, array), L.assign(h * 2, last)
+            L.assign(L.concat([h, x]), h)
+        return L.array_read(array, L.ones([1], "int64")), last
+
+    check(build, lambda x: (np.tanh(np.tile(x, (2, 1))), np.tile(2 * x, (3, 1))), Fixed(X))
+
+
+def test_an_array_whose_entries_outgrow_its_declared_shape_is_refused():
+    x, array = L.ones([2, 3], "float32"), L.create_array("float32")
+    with repeated(1) as t:
+        L.array_write(x, t, array)
+    array.shape = (4, 3)
+    with pytest.raises(hr.ProgramError, match=r"float32\[4, 3\].*an entry of shape \[-1, 3\]"):
+        hr.Executor().run(fetch_list=L.array_read(array, t - 1))
