@@ -9,6 +9,7 @@ import headrace as hr
 from headrace.core.backends.cuda import discovery
 
 ON_HARDWARE = os.environ.get("HEADRACE_TEST_GPU") == "1"
+collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # CUDA's compiler is for Linux.
 
 
 @pytest.fixture

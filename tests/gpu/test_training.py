@@ -1,9 +1,86 @@
+"""Whole models on a GPU."""
+
+import numpy as np
 import pytest
 
+import headrace as hr
+from headrace import layers
+
 from conformance.check import check
-from conformance.models import MODELS
+from conformance.models import MODELS, batches
+from support import training_cases
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_gives_the_losses_and_weights_that_fluid_gave(name, place):
     check(name, place)
+
+
+def trained(model, rule, place, count=8):
+    with hr.program_guard(hr.Program(), hr.Program()), hr.unique_name.guard():
+        data = training_cases.inputs()
+        loss, rule = (model(*data), rule) if rule else model(*data)
+    with hr.Trainer(loss, rule, device=place) as trainer:
+        for step, size in enumerate([count, 0, 3]):
+            trainer.step(hr.DataFeeder(data).feed(training_cases.samples(size, step)))
+        return dict(trainer.parameters)
+
+
+@pytest.mark.parametrize(
+    "case", ["momentum_sparse", "lazy_adam", "padding", "counting", "table_read_twice", "lstm"]
+)
+def test_the_gpu_ends_with_the_cpus_weights(case, place):
+    found, expected = (trained(*training_cases.CASES[case], p) for p in (place, hr.CPUPlace()))
+    training_cases.assert_same_parameters(found, expected)
+
+
+def test_results_have_the_same_bits_in_whatever_order_the_threads_run(place):
+    """The batch is large enough for sums of several chunks, and every id repeats."""
+    first, second = (trained(*training_cases.CASES["adam_sparse"], place, 300) for _ in range(2))
+    assert all(first[name].tobytes() == second[name].tobytes() for name in first)
+
+
+@pytest.mark.parametrize("width", [130, 520], ids=["one kernel", "cuBLAS at each step"])
+def test_a_cell_that_is_wider_than_a_block_matches_numpy(width, place):
+    x = layers.data("x", [width], lod_level=1)
+    rnn = layers.DynamicRNN()
+    with rnn.block():
+        step, memory = rnn.step_input(x), rnn.memory(shape=[width])
+        state = layers.softmax(step + layers.fc(memory, width, param_attr="w", bias_attr=False))
+        rnn.update_memory(memory, state)
+        rnn.output(state)
+    last = layers.sequence_last_step(rnn())
+    executor = hr.Executor(place)
+    executor.run(hr.default_startup_program())
+    assert ("gemm" in executor.compile(hr.default_main_program(), last).source) == (width == 520)
+
+    rows = np.random.default_rng(0).normal(size=(3, width)).astype("float32")
+    [found] = executor.run(feed={"x": hr.create_lod_tensor(rows, [[1, 2]])}, fetch_list=last)
+    first, second = np.exp(rows[:2]) / np.exp(rows[:2]).sum(1, keepdims=True)
+    third = np.exp(rows[2] + second @ hr.Parameters()["w"])
+    np.testing.assert_allclose(found, [first, third / third.sum()], 1e-4)
+
+
+def counted_step(name, place, machine, repeats=1):
+    """What one step of a conformance model does, with each of its sequences `repeats` as long."""
+    with hr.program_guard(hr.Program(), startup := hr.Program()):
+        inputs, loss, optimizer, sample = MODELS[name](hr)
+        optimizer.minimize(loss)
+    executor, scope = hr.Executor(place), hr.Scope()
+    executor.run(startup, scope=scope)
+    batch = [(x * repeats, label) for x, label in batches(sample)[0]]
+    machine.counts.clear()
+    executor.run(loss.block.program, hr.DataFeeder(inputs).feed(batch), loss, scope=scope)
+    return machine.counts.copy()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_waits_only_to_fetch_the_loss(name, place, machine):
+    counts = counted_step(name, place, machine)
+    assert (counts["waits"], counts["downloads"]) == (1, 1)
+
+
+def test_an_lstm_takes_no_more_launches_for_longer_sequences(place, machine):
+    short, long = (counted_step("dynamic_rnn_lstm", place, machine, n) for n in (1, 3))
+    assert short == long
+    assert short["launches"] + short["matmuls"] + short["uploads"] <= 80

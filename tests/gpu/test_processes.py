@@ -1,0 +1,62 @@
+"""GPUs in child processes: launches, the real CuPy, and the benchmarks."""
+
+import importlib
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import headrace as hr
+
+from support.jobs import run
+
+ROOT = Path(__file__).parents[2]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_two_gpu_trainers_and_two_servers_end_with_the_weights_that_fluid_gave(
+    tmp_path, child_environment
+):
+    script = """
+        import os, sys
+        from conformance.check import check
+        from conformance.models import MODELS
+        from support.jobs import pause, report
+
+        for name in MODELS:
+            check(name, device=None)
+        report("cupy" in sys.modules)
+    """
+    job = run(tmp_path, script, trainers=2, pservers=2, env=child_environment)
+    assert job.results() == [True, True]
+    assert "on cuda:0" in job.stderr
+
+
+def test_the_stand_in_imitates_only_what_the_real_cupy_has(tmp_path):
+    job = run(tmp_path, Path(__file__).with_name("against_cupy.py"), env=NO_GPU)
+    assert job.code == 0, job.stderr
+
+
+def test_the_kernels_of_the_sentiment_example_compile(place, machine):
+    loss, _ = runpy.run_path(ROOT / "examples" / "sentiment.py")["build_model"](2)
+    hr.optimizer.Adam().minimize(loss)
+    assert "scan" in hr.Executor(place).compile(hr.default_main_program(), loss).source
+
+
+@pytest.mark.parametrize("name", ["lstm", "bow", "ctr", "mlp"])
+def test_a_benchmark_workload_trains_with_one_wait_a_step(name, place, machine, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    measure = importlib.import_module("measure")
+    monkeypatch.setattr(measure, "WARM_UP", 0)
+    small = replace(measure.WORKLOADS[name], batch=2, hidden=2, rows=9, width=2, steps=1)
+    machine.counts.clear()
+    assert measure.measure("headrace", small, place)["samples_per_second"] > 0
+    assert machine.counts["waits"] == 1 + measure.ROUNDS  # One is for the initialisation.
+
+
+def test_the_gpu_command_says_in_one_line_that_there_is_no_gpu(tmp_path):
+    job = run(tmp_path, ROOT / "benchmarks" / "on_gpu.py", env=NO_GPU)
+    [line] = job.stderr.splitlines()
+    assert job.code == 1
+    assert "sees no NVIDIA GPU" in line
