@@ -2,14 +2,13 @@
 
 import json
 import math
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from headrace.core.ir.operator import Operator, Role
+from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Parameter, Variable
 
@@ -114,26 +113,16 @@ def written_state(program: Program) -> list[Variable]:
 
 def table_names(program: Program) -> Collection[str]:
     """The parameters that the model reads through sparse lookups and in no other way."""
-    sparse: set[str] = set()
-    whole: dict[str, Operator] = {}
+    sparse, dense = set(), set()
     for block in program.blocks:
         for op in block.ops:
             if op.type == "lookup_table" and op.all_attrs().get("is_sparse"):
                 sparse.update(op.input("W"))
             elif op.role is Role.FORWARD and not op.has_attr("sub_block"):
-                whole |= dict.fromkeys(op.input_arg_names, op)
+                dense.update(op.input_arg_names)
             elif op.type == "recurrent":
-                whole |= dict.fromkeys(op.input("X") + op.input("Static") + op.input("Initial"), op)
-    for name in sorted(sparse & whole.keys()):
-        op = whole[name]
-        warnings.warn_explicit(
-            f"{name!r} has is_sparse=True, but {op.type} reads all of it, "
-            "so every step moves the whole table between trainers and servers",
-            UserWarning,
-            op.origin.file,
-            op.origin.line,
-        )
-    return sparse - whole.keys()
+                dense.update(op.input("X"), op.input("Static"), op.input("Initial"))
+    return sparse - dense
 
 
 def _stretches(

@@ -33,7 +33,7 @@ class Model:
 
 
 @pytest.fixture
-def model():
+def model(interpreted):
     return Model()
 
 

@@ -26,6 +26,7 @@ RUNS = [
     for case in cases
 ]
 local = cache(train)
+pytestmark = pytest.mark.filterwarnings("ignore:'table' has is_sparse=True")
 
 
 @pytest.fixture(scope="module")
@@ -66,4 +67,4 @@ def test_a_sparse_table_ends_as_a_dense_one_does(optimizer):
 
 
 def test_a_sparse_table_that_is_also_read_whole_is_reported(launched):
-    assert launched(2, 3).stderr.count("'table' has is_sparse=True, but mul") == 1
+    assert launched(2, 3).stderr.count("'table' has is_sparse=True") == 1

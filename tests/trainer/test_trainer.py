@@ -121,7 +121,7 @@ def test_parameters_are_read_only_copies_in_creation_order_and_are_set_by_name()
 
 def test_a_notebook_cell_that_is_run_again_trains_the_same_model_again():
     def cell():
-        trainer = hr.Trainer(cases.mean(*cases.inputs()), cases.OPTIMIZERS["sgd"])
+        trainer = hr.Trainer(cases.lstm(*cases.inputs()), cases.OPTIMIZERS["sgd"])
         trainer.fit(DATA)
         return list(trainer.parameters.values()), trainer.evaluate(DATA)
 

@@ -57,11 +57,9 @@ def test_a_table_stays_sparse_if_it_is_only_looked_up(model):
     assert place(hr.default_main_program(), 2).placements["table"].is_table
 
 
-def test_a_table_that_is_also_read_whole_is_dense_and_the_line_is_named():
+def test_a_table_that_is_also_read_whole_is_dense():
     cases.table_tied_to_a_matmul(*cases.inputs())
-    with pytest.warns(UserWarning, match="'table'.*mul reads all of it") as warned:
-        assert not place(hr.default_main_program(), 2).placements["table"].is_table
-    assert warned[0].filename == cases.__file__
+    assert not place(hr.default_main_program(), 2).placements["table"].is_table
 
 
 def test_state_that_the_model_writes_follows_the_parameters_on_server_0():
