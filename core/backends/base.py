@@ -42,6 +42,14 @@ class Routine:
     signature: Signature
 
 
+@dataclass(frozen=True)
+class OwnPasses:
+    """What a back end does to a graph just before its kernels are made, and after."""
+
+    before: Sequence[Callable[[Graph], Graph]] = ()
+    after: Sequence[Callable[[Graph], Graph]] = ()
+
+
 class Backend(ABC):
     """Arrays are flat and contiguous everywhere behind this interface."""
 
@@ -64,19 +72,21 @@ class Backend(ABC):
     def gemm(self, dtype: str) -> Callable[..., None]:
         """A function `(transpose_a, transpose_b, m, n, k, a, b, out)` for row-major matrices."""
 
-    @abstractmethod
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
     ) -> Callable[..., None]:
         """The function `loop` of `source`, which only slices its arguments and calls routines."""
+        namespace = {name: self.routine(routine) for name, routine in routines.items()}
+        exec(compile(source, "<headrace loop>", "exec"), namespace)
+        return namespace["loop"]
 
     @abstractmethod
     def running(self) -> AbstractContextManager[object]:
         """The context that compiled programs run in."""
 
-    def passes(self, states: Collection[Value], optimise: bool) -> list[Callable[[Graph], Graph]]:
-        """Its own passes, which run just before kernels are made. All other args are host data."""
-        return []
+    def passes(self, states: Collection[Value], optimise: bool) -> OwnPasses:
+        """`states` are those args of the graph that are on the device already."""
+        return OwnPasses()
 
     def fetch(self, arrays: Sequence[Array]) -> Fetch:
         """Copy the arrays as they are now, if possible without waiting. Only inside `running`."""

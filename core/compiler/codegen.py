@@ -195,7 +195,8 @@ class _Writer:
             self.line(f"{self.names(targets)} = {self.names(values)}")
 
     def listing(self) -> list[str]:
-        return [f"# {name}\n{kernel.source}" for name, kernel in self.kernels()]
+        parts = (part for entry in self.kernels() for part in (entry, *entry[1].callees))
+        return [f"# {name}\n{kernel.source}" for name, kernel in parts]
 
     def kernels(self) -> tuple[tuple[str, Kernel], ...]:
         return tuple((name, r.kernel) for r, name in self.routines.items() if r.kernel)
@@ -293,7 +294,6 @@ class _ProgramWriter(_Writer):
         names = tuple(map(writer.name, parameters))
         writer.one_sequence(loop, starts, scratch)
         kernel = Kernel("scan", names, writer.source.rstrip(), writer.kernels())
-        self._compiled_loops += writer.listing()
         self._call(Routine(kernel, _signature(parameters)), [loop.schedule.batch, *parameters])
 
     def _scratch(self, loop: LoopParts, rows: Dim, copies: Dim) -> list[Value]:

@@ -1,8 +1,9 @@
 """The passes, in order. Each is a function from graph to graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
+from headrace.core.backends.base import OwnPasses
 from headrace.core.compiler.exchange import gather_pulls, pull_parameters, push_early
 from headrace.core.compiler.expand import differentiate, expand
 from headrace.core.compiler.fusion import fuse
@@ -30,13 +31,14 @@ OPTIMISED: list[Pass] = [
 PLAIN: list[Pass] = [differentiate, pull_parameters, gather_pulls]
 
 
-def run_passes(graph: Graph, optimise: bool = True, for_device: Sequence[Pass] = ()) -> Graph:
+def run_passes(graph: Graph, optimise: bool = True, own: OwnPasses | None = None) -> Graph:
     """Without `optimise`, every primitive is its own kernel: the reference for the other passes."""
     graph = prune(graph)
     for step in OPTIMISED if optimise else PLAIN:
         graph = verified(prune(step(graph)), step.__name__)
     # From here on tensors are written in place, so nothing may be pruned or reordered freely.
-    last: list[Pass] = [*for_device, expand, partial(fuse, merge=optimise)]
+    own = own or OwnPasses()
+    last: list[Pass] = [*own.before, expand, partial(fuse, merge=optimise), *own.after]
     for step in last:
         graph = step(graph)
     return verified(graph, "fuse")

@@ -65,8 +65,8 @@ class Kernel:
     name: str
     parameters: tuple[str, ...]  # Those after i, lane and lanes.
     body: str
-    # Only a generated scan has these. It may call `name(count, *arguments)`, after which its lanes
-    # see all that was written, and may pass on the rest of an array as `array[start:]`.
+    # Only a kernel that is generated for a GPU has these. It may call `name(count, *arguments)`,
+    # after which its lanes see all that was written, and may take `array[start:]`.
     callees: tuple[tuple[str, "Kernel"], ...] = ()
 
     @property

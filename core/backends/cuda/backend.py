@@ -1,20 +1,21 @@
 """A GPU behind the back-end interface."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from headrace.core.backends.base import Backend, Fetch, HostArray, Routine, Signature
+from headrace.core.backends.base import Backend, Fetch, HostArray, OwnPasses, Signature
 from headrace.core.backends.cuda.device import Gpu
 from headrace.core.backends.cuda.functions import THREADS
 from headrace.core.backends.cuda.kernels import translate
+from headrace.core.backends.cuda.merging import merge_launches
 from headrace.core.backends.cuda.placement import place
+from headrace.core.backends.cuda.segments import sum_segments_by_column
 from headrace.core.backends.cuda.transfers import Transfers
 from headrace.core.compiler.sequences import scan_by_sequence
-from headrace.core.graph.nodes import Graph
 from headrace.core.graph.values import Value
 from headrace.core.kernels.dialect import Array, Kernel
 
@@ -25,9 +26,11 @@ class CudaBackend(Backend):
         self._transfers = Transfers(self._gpu)
         self._launcher = cache(self._new_launcher)
 
-    def passes(self, states: Collection[Value], optimise: bool) -> list[Callable[[Graph], Graph]]:
+    def passes(self, states: Collection[Value], optimise: bool) -> OwnPasses:
         placing = partial(place, states=states, transfers=self._transfers)
-        return [scan_by_sequence, placing] if optimise else [placing]
+        if not optimise:
+            return OwnPasses([placing])
+        return OwnPasses([scan_by_sequence, sum_segments_by_column, placing], [merge_launches])
 
     def empty(self, count: int, dtype: str) -> Array:
         with self._gpu.current():
@@ -52,14 +55,6 @@ class CudaBackend(Backend):
     def gemm(self, dtype: str) -> Callable[..., None]:
         with self._gpu.current():
             return self._gpu.gemm(dtype)
-
-    def loop(
-        self, source: str, signature: Signature, routines: Mapping[str, Routine]
-    ) -> Callable[..., None]:
-        """The host counts the steps, and queues the kernels of each."""
-        namespace = {name: self.routine(routine) for name, routine in routines.items()}
-        exec(compile(source, "<headrace loop>", "exec"), namespace)
-        return namespace["loop"]
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -56,9 +56,13 @@ def translate(kernel: Kernel, signature: Signature) -> CudaKernel:
     return CudaKernel(name, source, lanes, kernel.parameters.index(width) if width else None)
 
 
+def fills_a_block(kernel: Kernel) -> bool:
+    return bool(kernel.callees or names_in(ast.parse(kernel.body)) & REDUCTIONS.keys())
+
+
 def _lanes(kernel: Kernel) -> tuple[int, str | None]:
     body = ast.parse(kernel.body)
-    if kernel.callees or names_in(body) & REDUCTIONS.keys():
+    if fills_a_block(kernel):
         return THREADS, None
     if "lanes" not in names_in(body):
         return 1, None

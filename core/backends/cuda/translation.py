@@ -84,6 +84,14 @@ def names_in(*nodes: ast.AST, context: type = ast.expr_context) -> set[str]:
     return {name.id for name in names if isinstance(name.ctx, context)}
 
 
+def _only_accumulates(loop: ast.For) -> bool:
+    """Unrolled, such a loop waits for many loads at once."""
+    nodes = [node for statement in loop.body for node in ast.walk(statement)]
+    stores = any(isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store) for x in nodes)
+    straight = all(isinstance(x, ast.Assign | ast.AugAssign) for x in loop.body)
+    return straight and not stores and not names_in(loop) & REDUCTIONS.keys()
+
+
 def _guarded(statements: list[ast.stmt]) -> list[ast.stmt]:
     """A lane with no element skips the loads before its loop: another may be storing there."""
     *before, last = statements
@@ -161,10 +169,12 @@ class _FunctionWriter:
         given = [self._index(limit) for limit in limits]
         start, stop, step = (*(["0", *given] if len(given) == 1 else given), "1")[:3]
         test = ">" if len(limits) == 3 and isinstance(limits[2], ast.UnaryOp) else "<"
-        advance = "next = stop" if self._one_pass and lane_loop_stop(node) else f"next += {step}"
+        once = self._one_pass and lane_loop_stop(node)
+        advance = "next = stop" if once else f"next += {step}"
         first = self._assignment(node.target, _Code("next", "int64"))
         header = f"for (int64 next = {start}, stop = {stop}; next {test} stop; {advance})"
-        return _block(header, [first, *self._statements(node.body)])
+        loop = _block(header, [first, *self._statements(node.body)])
+        return ["#pragma unroll 16", *loop] if not once and _only_accumulates(node) else loop
 
     def _inner_launch(self, callee: Kernel, args: list[ast.expr]) -> list[str]:
         """The same lanes run all of it, and then wait for each other."""
