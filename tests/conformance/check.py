@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 
 import headrace as hr
 
-from conformance.models import MODELS, RECORDS, batches, initial_value
+from conformance.models import MODELS, RECORDS, batches, family_of, initial_value
 
 
 def check(name, device="cpu"):
-    record = json.loads(RECORDS.read_text())[name]
+    record = json.loads((RECORDS / f"{family_of(MODELS[name])}.json").read_text())[name]
     with hr.program_guard(hr.Program(), hr.Program()):
         inputs, loss, optimizer, sample = MODELS[name](hr)
     feeder = hr.DataFeeder(inputs)

@@ -1,11 +1,12 @@
-"""Writes records.json. In tests/, with paddlepaddle 1.8.5: python -m conformance.record"""
+"""Writes records. In tests/, with paddlepaddle 1.8.5: python -m conformance.record FAMILY..."""
 
 import json
+import sys
 
 import numpy as np
 from paddle import fluid
 
-from conformance.models import MODELS, RECORDS, batches, initial_value
+from conformance.models import MODELS, RECORDS, batches, family_of, initial_value
 
 
 def record(build):
@@ -28,5 +29,7 @@ def _listed(values):
 
 
 if __name__ == "__main__":
-    lines = [f'"{name}": {json.dumps(record(build))}' for name, build in MODELS.items()]
-    RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for family in sys.argv[1:]:
+        chosen = [build for build in MODELS.values() if family_of(build) == family]
+        lines = [f'"{build.__name__}": {json.dumps(record(build))}' for build in chosen]
+        (RECORDS / f"{family}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

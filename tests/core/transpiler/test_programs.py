@@ -13,7 +13,7 @@ from headrace.core.transpiler.trainer_side import leaving_state_alone
 from support import by_hand
 from support import training_cases as cases
 from support.jobs import Job
-from support.op_cases import raw
+from support.op_cases.case import raw
 
 ENDPOINTS = ["127.0.0.1:6174", "127.0.0.1:6175"]  # Only named; nothing listens or connects.
 

@@ -1,48 +1,6 @@
-"""Small models that run unchanged on PaddlePaddle Fluid and on Headrace, and how each is trained.
+"""A line, pooling and loops."""
 
-A model takes the library as `fl` and returns (inputs, loss, optimizer, sample), where sample(rng)
-is one training sample. Fluid's interpreter imports this file, so it keeps to Python 3.7.
-"""
-
-from pathlib import Path
-
-import numpy as np
-
-RECORDS = Path(__file__).with_name("records.json")
-VOCABULARY = 23
-MODELS = {}
-
-
-def batches(sample):
-    """Six batches of seven, which no usual number of trainers divides."""
-    rng = np.random.RandomState(1)
-    return [[sample(rng) for _ in range(7)] for _ in range(6)]
-
-
-def initial_value(position, shape):
-    return np.random.RandomState(position).uniform(-0.6, 0.6, shape).astype(np.float32)
-
-
-def model(build):
-    MODELS[build.__name__] = build
-    return build
-
-
-def ids(fl, name, lod_level=0):
-    return fl.layers.data(name, [1], dtype="int64", lod_level=lod_level)
-
-
-def sparse_embedding(fl, words):
-    """Fluid is recorded with dense gradients, since its sparse Adam is one step ahead."""
-    return fl.layers.embedding(words, [VOCABULARY, 4], is_sparse=fl.__name__ == "headrace")
-
-
-def classify(fl, features, label):
-    return fl.layers.mean(fl.layers.cross_entropy(fl.layers.fc(features, 2, act="softmax"), label))
-
-
-def review(rng, shortest=1):
-    return rng.randint(0, VOCABULARY, rng.randint(shortest, 7)).tolist(), [rng.randint(2)]
+from conformance.models import VOCABULARY, classify, ids, model, review, sparse_embedding
 
 
 @model
