@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
+from operator import call
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,8 +39,7 @@ class Pending:
         return self._fetch.ready()
 
     def result(self) -> list[LoDTensor | SelectedRows]:
-        arrays = self._fetch.result()
-        return [build(array) for build, array in zip(self._builders, arrays, strict=True)]
+        return list(map(call, self._builders, self._fetch.result()))
 
 
 class Compiled:
@@ -57,7 +58,9 @@ class Compiled:
         used = {*Graph([], graph.nodes, graph.results).captured()}
         self._feeds = [v for v, leaves in lowered.feeds.items() if not used.isdisjoint(leaves)]
         self._states = [v for v, value in lowered.states.items() if value in used]
-        self._uninitialised, self._fetches = lowered.uninitialised, lowered.fetches
+        self._uninitialised = lowered.uninitialised
+        spans = pairwise(accumulate((count for _, count in lowered.fetches), initial=0))
+        self._fetches = [(v, *span) for (v, _), span in zip(lowered.fetches, spans, strict=True)]
         args = [*graph.args[:3], *(leaf for v in self._feeds for leaf in lowered.feeds[v])]
         args += [lowered.states[variable] for variable in self._states]
         self._function = generate(Graph(args, graph.nodes, graph.results), backend)
@@ -83,10 +86,9 @@ class Compiled:
         arguments = [self._seed, step, link, *self._fed(feed)]
         states = [self._state(variable, scope) for variable in self._states]
         with self._running, self._backend.running():
-            results = iter(self._function(*arguments, *(state.array for state in states)))
-            leaves = [[next(results) for _ in range(count)] for _, count in self._fetches]
-            fetch = self._backend.fetch([data for data, *_ in leaves])
-            builders = [_builder(v, x[1:]) for (v, _), x in zip(self._fetches, leaves, strict=True)]
+            results = self._function(*arguments, *[state.array for state in states])
+            fetch = self._backend.fetch([results[first] for _, first, _ in self._fetches])
+            builders = [_builder(v, results[first + 1 : end]) for v, first, end in self._fetches]
         if self._uninitialised:
             scope.tensors.update({state.name: state for state in states})
         return Pending(fetch, builders)
@@ -134,7 +136,7 @@ def _state_site(variable: Variable) -> Site:
     return Site("state", (variable.name,), variable.origin)
 
 
-def _builder(variable: Variable, layout: list[Any]) -> _Builder:
+def _builder(variable: Variable, layout: Sequence[Any]) -> _Builder:
     """Makes a fetch of its flat data. `layout` is its sizes and offsets, or its rows."""
     shape = variable.shape or ()
     if variable.type is VarType.SELECTED_ROWS:

@@ -90,7 +90,7 @@ class Backend(ABC):
 
     def fetch(self, arrays: Sequence[Array]) -> Fetch:
         """Copy the arrays as they are now, if possible without waiting. Only inside `running`."""
-        return Fetch([self.download(array) for array in arrays])
+        return Fetch(list(map(self.download, arrays)))
 
     def routine(self, routine: Routine) -> Callable[..., None]:
         if routine.kernel is None:

@@ -15,8 +15,8 @@ from headrace.core.primitives.basic import Host, Launch, Require, launch
 from headrace.core.primitives.loop import Loop, LoopParts
 from headrace.core.primitives.matmul import MatMul
 
-# Every block reads every weight at every step. With more than this, BLAS is worth its launches.
-_MOST_WEIGHTS = 1 << 18
+# Every block reads every weight at every step, and about this many stay in its nearest cache.
+_MOST_WEIGHTS = 1 << 16
 
 
 class BySequence(Node):

@@ -40,7 +40,7 @@ def test_results_have_the_same_bits_in_whatever_order_the_threads_run(place):
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
-@pytest.mark.parametrize("width", [130, 520], ids=["one kernel", "cuBLAS at each step"])
+@pytest.mark.parametrize("width", [130, 260], ids=["one kernel", "cuBLAS at each step"])
 def test_a_cell_that_is_wider_than_a_block_matches_numpy(width, place):
     x = layers.data("x", [width], lod_level=1)
     rnn = layers.DynamicRNN()
@@ -52,7 +52,7 @@ def test_a_cell_that_is_wider_than_a_block_matches_numpy(width, place):
     last = layers.sequence_last_step(rnn())
     executor = hr.Executor(place)
     executor.run(hr.default_startup_program())
-    assert ("gemm" in executor.compile(hr.default_main_program(), last).source) == (width == 520)
+    assert ("gemm" in executor.compile(hr.default_main_program(), last).source) == (width == 260)
 
     rows = np.random.default_rng(0).normal(size=(3, width)).astype("float32")
     [found] = executor.run(feed={"x": hr.create_lod_tensor(rows, [[1, 2]])}, fetch_list=last)

@@ -9,7 +9,7 @@ from headrace.core.kernels.dialect import Kernel
 from headrace.core.primitives.basic import Allocate, Arithmetic, Launch, View, storage
 
 _MOST_ELEMENTS = 2048
-_MOST_ARGUMENTS = 256  # Half of what CUDA allows.
+_MOST_ARGUMENTS = 256  # Half of what the oldest drivers allow.
 
 
 def merge_launches(graph: Graph) -> Graph:
