@@ -130,3 +130,10 @@ def test_gradients_reach_the_link_by_the_second_stream(eager, place, machine):
     assert machine.counts["downloads aside"] == len(shapes)
     # A copy that has arrived leaves at once, and the backward pass waits for none that has not.
     assert (found.launches[0] < found.launches[-1]) == ("aside" in eager)
+
+
+def test_a_place_uses_its_own_gpu_and_leaves_the_callers_current(place, machine):
+    layers.create_parameter([2], "float32", attr="w")
+    hr.Executor(place).run(hr.default_startup_program())
+    assert hr.global_scope().find_var("w").array.data.device == place.index == 1
+    assert machine.device == 0
