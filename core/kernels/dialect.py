@@ -10,6 +10,7 @@ Each back end binds these names to its own versions. The ones here say what they
 
 import ast
 import inspect
+import math
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,12 +28,21 @@ float64: Scalar = np.float64
 int32: Scalar = np.int32
 int64: Scalar = np.int64
 uint64: Scalar = np.uint64
+# On a GPU each of these ufuncs, up to fabs, is C's function of the same name.
 exp: Scalar = np.exp
 log: Scalar = np.log
 log1p: Scalar = np.log1p
 sqrt: Scalar = np.sqrt
 tanh: Scalar = np.tanh
 cos: Scalar = np.cos
+sin: Scalar = np.sin
+asin: Scalar = np.arcsin
+acos: Scalar = np.arccos
+atan: Scalar = np.arctan
+floor: Scalar = np.floor
+ceil: Scalar = np.ceil
+pow: Scalar = np.power
+erf: Scalar = np.frompyfunc(math.erf, 1, 1)
 fabs: Scalar = np.abs
 maximum: Scalar = np.maximum  # Unlike the builtins, these two pass NaN on.
 minimum: Scalar = np.minimum

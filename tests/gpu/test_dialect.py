@@ -14,6 +14,7 @@ import headrace.core
 from headrace.core.backends import backend_for
 from headrace.core.backends.cuda.kernels import translate
 from headrace.core.backends.cuda.translation import DialectError
+from headrace.core.kernels import dialect
 from headrace.core.kernels.dialect import Kernel
 
 from gpu import nvrtc
@@ -98,6 +99,17 @@ Sample = namedtuple("Sample", "body x y expected")
 def test_a_kernel_means_what_it_does_in_python(sample, place):
     found = launched(place, sample.body, len(sample.x), sample.x, sample.y)
     np.testing.assert_allclose(found, sample.expected, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_each_function_of_the_dialect_means_the_same_on_the_cpu_and_the_gpu(dtype, place):
+    functions = {name: f for name, f in vars(dialect).items() if isinstance(f, np.ufunc)}
+    x = np.array([0.3, 0.7], dtype)
+    calls = (f"{name}({', '.join(['x[0]', 'x[1]'][: f.nin])})" for name, f in functions.items())
+    body = "\n".join(f"out[{k}] = {call}" for k, call in enumerate(calls))
+    expected = [float(f(*x[: f.nin])) for f in functions.values()]
+    for where in (place, hr.CPUPlace()):
+        np.testing.assert_allclose(launched(where, body, 1, x, size=len(expected)), expected, 1e-6)
 
 
 def test_lanes_agree_on_a_reduction(place):

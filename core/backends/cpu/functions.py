@@ -90,9 +90,11 @@ def _by_type(single: Callable[[Scalar], Scalar], double: Callable[[Scalar], Scal
     return function
 
 
-_SHARED = ("float32", "float64", "int32", "int64", "uint64", "log", "log1p", "sqrt", "cos", "fabs")
+_TYPES = "float32", "float64", "int32", "int64", "uint64"
+_LIBM = "log", "log1p", "sqrt", "cos", "sin", "asin", "acos", "atan", "floor", "ceil", "pow", "fabs"
 DIALECT = {
-    **{name: getattr(dialect, name) for name in _SHARED},
+    **{name: getattr(dialect, name) for name in (*_TYPES, *_LIBM)},
+    "erf": math.erf,
     **{f.__name__: _inlined(f) for f in (dialect.lane_sum, dialect.lane_max, dialect.mix)},
     "maximum": maximum,
     "minimum": minimum,
