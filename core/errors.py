@@ -10,7 +10,15 @@ class ProgramError(ValueError):
 
 
 class JobError(RuntimeError):
-    """A distributed job cannot go on. The message names the process that is the cause."""
+    """A job cannot go on. The message names the process that is the cause."""
+
+
+class PeerLost(JobError):
+    """Another process has died, frozen or been cut off. Starting again mends that."""
+
+
+class CheckpointError(JobError):
+    """A checkpoint cannot be written or read, or belongs to other training than this."""
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,43 @@
-"""Small files that only their owner can read, and that no reader ever sees half written."""
+"""Files that only their owner can read, and that no reader ever sees half written."""
 
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def write_whole(path: Path, text: str) -> None:
-    _draft(path, text).replace(path)
+def write_whole(path: Path, content: str | bytes, synced: bool = False) -> None:
+    """With `synced`, the file survives a power cut once this has returned."""
+    with _draft(path, content, synced) as draft:
+        draft.replace(path)
+    if synced:
+        sync(path.parent)
 
 
-def write_once(path: Path, text: str) -> None:
+def write_once(path: Path, content: str | bytes, synced: bool = False) -> None:
     """If several processes try at once, the first one's file stays."""
     if not path.exists():
-        draft = _draft(path, text)
-        with suppress(FileExistsError):
+        with _draft(path, content, synced) as draft, suppress(FileExistsError):
             os.link(draft, path)
-        draft.unlink()
 
 
-def _draft(path: Path, text: str) -> Path:
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as draft:
-        draft.write(text)
-    return Path(draft.name)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _draft(path: Path, content: str | bytes, synced: bool) -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(prefix=".", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        if synced:
+            sync(Path(name))
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,24 +1,41 @@
-"""A job's folder and environment: how its processes find, and prove themselves to, each other."""
+"""A job's folder and environment: how its processes find each other, and what they agree on."""
 
+import fcntl
 import json
 import os
-import secrets
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from headrace.core.credentials import Credentials, user_credentials
 from headrace.core.errors import JobError
-from headrace.core.files import write_once, write_whole
+from headrace.core.files import write_whole
 
 ROLE, RANK, JOB_DIR = "HEADRACE_ROLE", "HEADRACE_RANK", "HEADRACE_JOB_DIR"
+GENERATION = "HEADRACE_GENERATION"
 MOST_TRAINERS = 1024
+LEASE_SECONDS = 20.0
+KEEP_CHECKPOINTS = 2
+RESTART_ME = os.EX_TEMPFAIL  # The exit code of a trainer that has lost one of its peers.
 
 
 @dataclass(frozen=True)
-class Topology:
+class Control:
+    """The job's settings, and what must not roll back with a checkpoint."""
+
     trainers: int
     pservers: int
-    generation: int = 0  # Counts the job's starts. Messages of an earlier one are refused.
+    threads: int = 1  # Each trainer's. They decide how sums are rounded.
+    lease_seconds: float = LEASE_SECONDS
+    checkpoint_seconds: float | None = None
+    keep_checkpoints: int = KEEP_CHECKPOINTS
+    tls: bool = False
+    token_file: str = "token"  # The other credentials are beside it.
+    launch: str = ""  # Tells the hosts that they share this folder.
+    generation: int = 0  # Counts the job's starts. Processes of an earlier one are shut out.
+    restarts: int = 0  # Those that followed a failure,
+    recovering: bool = False  # as this one did.
 
 
 @dataclass(frozen=True)
@@ -26,55 +43,84 @@ class JobFolder:
     path: Path
 
     @property
-    def token_file(self) -> Path:
-        return self.path / "token"
+    def credentials(self) -> Credentials:
+        control = self.control()
+        return Credentials(self.path / control.token_file, control.tls)
 
-    def log_file(self, role: str, rank: int) -> Path:
-        return self.path / "logs" / f"{role}-{rank}.log"
+    @property
+    def has_run(self) -> bool:
+        return (self.path / "job.json").exists()
 
-    def begin(self, trainers: int, pservers: int) -> Topology:
-        """Start a new generation, with a new token and no servers yet."""
-        (self.path / "logs").mkdir(exist_ok=True)
-        self.forget_servers()
-        started_before = (self.path / "job.json").exists()
-        topology = Topology(
-            trainers, pservers, self.topology().generation + 1 if started_before else 0
-        )
-        write_whole(self.token_file, secrets.token_hex(32))
-        write_whole(self.path / "job.json", json.dumps(asdict(topology)))
-        return topology
-
-    def topology(self) -> Topology:
+    def control(self) -> Control:
         try:
-            return Topology(**json.loads((self.path / "job.json").read_text()))
+            return Control(**json.loads((self.path / "job.json").read_text()))
         except (OSError, ValueError, TypeError):
             raise JobError(
                 f"{self.path} is not a job's folder: it has no readable job.json"
             ) from None
 
-    def token(self) -> str:
-        return self.token_file.read_text().strip()
+    def write_control(self, control: Control) -> None:
+        write_whole(self.path / "job.json", json.dumps(asdict(control), indent=2), synced=True)
 
-    def announce(self, server: int, endpoint: str) -> None:
-        write_whole(self.path / f"pserver-{server}.endpoint", endpoint)
+    def log_file(self, role: str, rank: int) -> Path:
+        return self.path / "logs" / f"{role}-{rank}.log"
+
+    def stacks_file(self, role: str, rank: int) -> Path:
+        return self.log_file(role, rank).with_suffix(".stacks")
+
+    def checkpoints(self, model: int) -> Path:
+        """A script may train several models. They are numbered as their Trainers are made."""
+        return self.path / "checkpoints" / f"model-{model}"
+
+    def models(self) -> list[Path]:
+        found = self.path.glob("checkpoints/model-*")
+        return sorted(found, key=lambda path: (len(path.name), path.name))
+
+    def announce(self, server: int, generation: int, endpoint: str) -> None:
+        write_whole(self._announcement(server, generation), endpoint)
+
+    def endpoint(self, server: int, generation: int) -> str | None:
+        """None until that server is listening."""
+        with suppress(FileNotFoundError):
+            return self._announcement(server, generation).read_text()
+        return None
 
     def forget_servers(self) -> None:
         for announcement in self.path.glob("pserver-*.endpoint"):
-            announcement.unlink()
+            announcement.unlink(missing_ok=True)
 
-    def endpoint(self, server: int) -> str | None:
-        """None until that server is listening."""
-        with suppress(FileNotFoundError):
-            return (self.path / f"pserver-{server}.endpoint").read_text()
-        return None
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, and keep any other job out of it."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = (self.path / "lock").open("w")
+        except OSError as error:
+            raise JobError(
+                f"cannot write to the job folder {self.path}: {error.strerror}"
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JobError(
+                    f"another job is running in {self.path}; stop it or close its Trainer, "
+                    "or use another folder"
+                ) from None
+            yield
+
+    def _announcement(self, server: int, generation: int) -> Path:
+        return self.path / f"pserver-{server}.generation-{generation}.endpoint"
 
 
-def own_token() -> str:
-    """The token of processes that are started by hand: the job's, or else one for this user."""
-    if JOB_DIR in os.environ:
-        return JobFolder(Path(os.environ[JOB_DIR])).token()
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "headrace", "token")
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_once(path, secrets.token_hex(32))
-    return path.read_text().strip()
+def own_control(folder: JobFolder) -> Control:
+    """A process that has slept through a restart keeps its generation, and so is shut out."""
+    control = folder.control()
+    return replace(control, generation=int(os.environ.get(GENERATION, control.generation)))
+
+
+def own_credentials() -> Credentials:
+    """Those of the job that this process belongs to, or else the user's."""
+    if ROLE in os.environ:
+        return JobFolder(Path(os.environ[JOB_DIR])).credentials
+    return user_credentials()

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import grpc
-
-from headrace.core.errors import JobError
+from headrace.core.credentials import Credentials
+from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import JobFolder
+from headrace.core.rpc import Stub, Unauthenticated
 from headrace.proto import service_pb2 as pb
-from headrace.proto import transport
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Admin"]
 _PATIENCE_SECONDS = 5
@@ -16,18 +15,17 @@ _PATIENCE_SECONDS = 5
 class Admin:
     """Queries to one server. Server 0 knows the most."""
 
-    def __init__(self, endpoint: str, token: str) -> None:
-        self._endpoint, self._token = endpoint, token
+    def __init__(self, endpoint: str, credentials: Credentials) -> None:
+        self._endpoint, self._credentials = endpoint, credentials
 
     @staticmethod
     def of_job(folder: JobFolder, server: int = 0) -> "Admin":
-        folder.topology()
-        endpoint = folder.endpoint(server)
+        endpoint = folder.endpoint(server, folder.control().generation)
         if endpoint is None:
             raise JobError(
                 f"the job in {folder.path} is not running: it has ended, or is still starting"
             )
-        return Admin(endpoint, folder.token())
+        return Admin(endpoint, folder.credentials)
 
     def status(self) -> dict[str, Any]:
         reply = self._call("Status")
@@ -35,6 +33,9 @@ class Admin:
             "state": reply.state,
             "step": reply.step,
             "generation": reply.generation,
+            "restarts": reply.restarts,
+            "skipped_steps": reply.skipped_steps,
+            "checkpoint_step": reply.checkpoint_step if reply.HasField("checkpoint_step") else None,
             "trainers": [
                 {"rank": rank, "state": state} for rank, state in enumerate(reply.trainers)
             ],
@@ -60,28 +61,13 @@ class Admin:
             for p in self._call("Params").parameters
         ]
 
-    def trainer_exited(self, rank: int) -> None:
-        self._call("TrainerExited", trainer=rank)
-
     def _call(self, name: str, **fields: Any) -> Any:
-        method = _SERVICE.methods_by_name[name]
-        request, reply = (
-            getattr(pb, kind.name) for kind in (method.input_type, method.output_type)
-        )
-        with transport.open_channel(self._endpoint) as channel:
-            call = channel.unary_unary(
-                f"/{_SERVICE.full_name}/{name}", request.SerializeToString, reply.FromString
-            )
-            try:
-                return call(
-                    request(**fields), _PATIENCE_SECONDS, transport.credentials(self._token)
-                )
-            except grpc.RpcError as error:
-                if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-                    raise JobError(
-                        f"{self._endpoint} refused the token; "
-                        "give its job's with --job-dir or --token-file"
-                    ) from None
-                raise JobError(
-                    f"no server answers at {self._endpoint}; the job may have ended"
-                ) from None
+        try:
+            with Stub(_SERVICE, "the server", self._endpoint, self._credentials) as stub:
+                return stub.call(name, _PATIENCE_SECONDS, **fields)
+        except Unauthenticated as error:
+            raise JobError(f"{error}; give that job's with --job-dir or --token-file") from None
+        except PeerLost:
+            raise JobError(
+                f"no server answers at {self._endpoint}; the job may have ended"
+            ) from None

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import json
 import logging
-import signal
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError
-from headrace.core.job import MOST_TRAINERS, JobFolder, own_token
+from headrace.core.job import (
+    KEEP_CHECKPOINTS,
+    LEASE_SECONDS,
+    MOST_TRAINERS,
+    JobFolder,
+    own_credentials,
+)
+from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
 
 if TYPE_CHECKING:
     from headrace.deploy.admin import Admin
@@ -39,29 +47,85 @@ class Mode(StrEnum):
     SYNC = "sync"
 
 
+def _option(panel: str, help: str, **limits: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, **limits)
+
+
+_recovery, _hosts = partial(_option, "Recovery"), partial(_option, "Several hosts")
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def launch(
     script: Annotated[
         Path, typer.Argument(exists=True, dir_okay=False, help="Each trainer runs it.")
     ],
     args: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
-    trainers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS)] = 1,
-    pservers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS)] = 1,
+    trainers: Annotated[int, typer.Option(min=0, max=MOST_TRAINERS, help="On this host.")] = 1,
+    pservers: Annotated[int, typer.Option(min=0, max=MOST_TRAINERS, help="On this host.")] = 1,
     mode: Mode = Mode.SYNC,
     job_dir: Annotated[
         Path | None,
-        typer.Option(help="For logs and credentials. Default: a new folder in ./headrace-jobs."),
+        typer.Option(
+            help="For checkpoints, logs and credentials. A job that has run there is resumed. "
+            "Default: a new folder in ./headrace-jobs."
+        ),
     ] = None,
+    checkpoint_seconds: Annotated[
+        float | None, _recovery("Default: 50 times what a save takes, and at least 10.", min=0)
+    ] = None,
+    keep_checkpoints: Annotated[
+        int, _recovery("How many stay. With 0, none is made.", min=0)
+    ] = KEEP_CHECKPOINTS,
+    max_restarts: Annotated[int, _recovery("After lost processes or hosts.", min=0)] = MAX_RESTARTS,
+    lease_seconds: Annotated[
+        float, _recovery("A process that is frozen or cut off for so long is lost.", min=1, max=1e6)
+    ] = LEASE_SECONDS,
+    stall_timeout: Annotated[
+        float | None, _recovery("Restart after so many seconds with no step.", min=1)
+    ] = None,
+    nnodes: Annotated[int, _hosts("How many hosts run this command.", min=1)] = 1,
+    node_rank: Annotated[int, _hosts("Which of them this is, from 0.", min=0)] = 0,
+    master: Annotated[str | None, _hosts("Where node 0 listens.", metavar="HOST:PORT")] = None,
+    host: Annotated[
+        str | None, _hosts("This host's name or address. Default: that on the way to node 0.")
+    ] = None,
+    join_seconds: Annotated[float, _hosts("How long to wait for a host.", min=1)] = JOIN_SECONDS,
+    credentials: Annotated[
+        Path | None, _hosts("The folder of token, tls.key and tls.crt. Default: the job's.")
+    ] = None,
+    insecure: Annotated[
+        bool,
+        typer.Option("--insecure", help="Do not encrypt.", rich_help_panel="Several hosts"),
+    ] = False,
 ) -> None:
-    """Run a training script on trainers and parameter servers on this host."""
+    """Run a training script on trainers and parameter servers."""
     from headrace.deploy import launcher
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if (
-            number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN
-        ):  # As by nohup.
-            signal.signal(number, _exit_on_signal)
-    raise typer.Exit(launcher.launch([str(script), *(args or ())], trainers, pservers, job_dir))
+    if node_rank >= nnodes:
+        raise typer.BadParameter(f"--node-rank counts from 0, so it must be below {nnodes}")
+    if nnodes > 1 and not (master and job_dir):
+        raise typer.BadParameter("several hosts need --master, and a --job-dir that all share")
+    if not (trainers or pservers) or (nnodes == 1 and not (trainers and pservers)):
+        raise typer.BadParameter("--trainers or --pservers can be 0 only on one of several hosts")
+    settings = Settings(
+        script=[str(script), *(args or ())],
+        folder=JobFolder((job_dir or launcher.fresh_folder()).resolve()),
+        trainers=trainers,
+        pservers=pservers,
+        nodes=nnodes,
+        node=node_rank,
+        master=master,
+        host=host and host.strip("[]"),
+        insecure=insecure,
+        credentials_dir=credentials and credentials.absolute(),
+        checkpoint_seconds=checkpoint_seconds,
+        keep_checkpoints=keep_checkpoints,
+        max_restarts=max_restarts,
+        lease_seconds=lease_seconds,
+        stall_timeout=stall_timeout,
+        join_seconds=join_seconds,
+    )
+    raise typer.Exit(launcher.launch(settings))
 
 
 @app.command()
@@ -73,16 +137,26 @@ def pserver(
     ] = "127.0.0.1:0",
 ) -> None:
     """Run one parameter server of a job. Its program arrives from the trainers."""
-    from headrace.pserver.server import Server
+    from headrace.pserver.server import serve_job
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    folder = JobFolder(job_dir)
-    topology = folder.topology()
-    server = Server(rank, topology.trainers, topology.generation)
-    folder.announce(rank, server.start(listen, folder.token()))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    while True:
-        signal.pause()
+    serve_job(JobFolder(job_dir), rank, listen)
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path | None, typer.Argument(help="A job's folder, or a checkpoint.")] = None,
+    job_dir: JobDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """List checkpoints, and verify every byte of them. It fails if one is damaged."""
+    from headrace.deploy import inspection, tables
+
+    if not (where := path or job_dir):
+        raise typer.BadParameter("give a job's folder or a checkpoint")
+    entries = inspection.inspect(where)
+    print(json.dumps(entries) if as_json else tables.checkpoints(entries))
+    raise typer.Exit(any(entry["damage"] for entry in entries))
 
 
 @admin.command()
@@ -124,13 +198,9 @@ def _connect(job_dir: Path | None, endpoint: str | None, token_file: Path | None
     from headrace.deploy.admin import Admin
 
     if endpoint is not None:
-        source = token_file or (job_dir and JobFolder(job_dir).token_file)
-        return Admin(endpoint, source.read_text().strip() if source else own_token())
+        if token_file:
+            return Admin(endpoint, Credentials(token_file))
+        return Admin(endpoint, JobFolder(job_dir).credentials if job_dir else own_credentials())
     if job_dir is None:
         raise typer.BadParameter("give --job-dir or --endpoint")
     return Admin.of_job(JobFolder(job_dir))
-
-
-def _exit_on_signal(number: int, frame: object) -> NoReturn:
-    print(f"headrace: stopping the job on {signal.Signals(number).name}", file=sys.stderr)
-    raise SystemExit(128 + number)

@@ -1,143 +1,95 @@
-"""`headrace launch`: starts a job's servers and trainers on this host, and sees them out."""
+"""`headrace launch`: every launcher runs its host's processes, and that of node 0 also decides."""
 
-import fcntl
-import os
-import queue
-import signal
-import subprocess
-import sys
+import socket
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from headrace.core.errors import JobError
-from headrace.core.job import JOB_DIR, RANK, ROLE, JobFolder
-from headrace.deploy.admin import Admin
-from headrace.deploy.processes import Child, Family
+from headrace.core import notices, rpc
+from headrace.core.errors import JobError, PeerLost
+from headrace.deploy.host import Host
+from headrace.deploy.roll import Roll
+from headrace.deploy.settings import Settings
+from headrace.deploy.supervisor import Supervisor
+from headrace.proto import launch_pb2 as pb
+from headrace.proto import transport
+from headrace.proto.endpoints import parsed
 
-_CULPRIT_SECONDS = 5  # How long a trainer that broke the job gets to report why.
+_LAUNCHERS = pb.DESCRIPTOR.services_by_name["Launchers"]
+_SHARING_SECONDS = 5  # How late a file of node 0's may show on a shared file system.
 
 
-def launch(script: Sequence[str], trainers: int, pservers: int, job_dir: Path | None) -> int:
-    """Run `python *script` as each trainer. Returns the exit code of the job."""
-    folder = JobFolder((job_dir or _fresh_folder()).resolve())
-    folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _only_job_in(folder), Family() as family:
-        folder.begin(trainers, pservers)
-        _say(f"starting {trainers} trainers and {pservers} servers in {folder.path}")
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        for rank in range(pservers):
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "headrace",
-                "pserver",
-                "--job-dir",
-                str(folder.path),
-                "--rank",
-                str(rank),
-            ]
-            family.start(
-                "pserver",
-                rank,
-                command,
-                _environment(folder, "pserver", rank, 1),
-                folder.log_file("pserver", rank),
+def launch(settings: Settings) -> int:
+    """Returns the exit code of the job."""
+    if settings.node:
+        return Host(settings).run(_Master(settings).report)
+
+    folder, host = settings.folder, Host(settings)
+    roll = Roll(settings.nodes, settings.lease_seconds, host.wake)
+    with folder.claimed(), ExitStack() as stack:
+        folder.log_file("launcher", 0).parent.mkdir(exist_ok=True)
+        notices.logs.append(folder.log_file("launcher", 0))
+        settings.credentials.create()
+        stack.callback(folder.forget_servers)
+        if settings.nodes > 1 and settings.master:
+            handlers = [rpc.service(_LAUNCHERS, {"Report": roll.report})]
+            server, _ = transport.start_server(
+                settings.master, settings.credentials, settings.lease_seconds, handlers
             )
-        for rank in range(trainers):
-            env = _environment(folder, "trainer", rank, max(cores // trainers, 1))
-            family.start(
-                "trainer",
-                rank,
-                [sys.executable, *script],
-                env,
-                folder.log_file("trainer", rank),
-                echo=rank == 0,
-            )
-        failed = _supervise(family, folder)
-    return _report(failed) if failed else 0
+            stack.callback(lambda: server.stop(grace=1).wait())
+        threading.Thread(target=Supervisor(settings, roll).run, daemon=True).start()
+        code = host.run(roll.report)
+        roll.see_out()
+        return code
 
 
-def _supervise(family: Family, folder: JobFolder) -> Child | None:
-    """Wait for all trainers to succeed, or return the process that is the cause of failure."""
-    running = {child.rank: child for child in family.children if child.role == "trainer"}
-    trainers, untold = dict(running), set[tuple[int, int]]()
-    while running:
-        try:
-            child = family.exits.get(timeout=0.1 if untold else None)
-        except queue.Empty:
-            pass
-        else:
-            if child.role == "pserver" or child.process.returncode:
-                return _cause(child, family, folder, trainers)
-            del running[child.rank]
-            untold |= {(server, child.rank) for server in range(folder.topology().pservers)}
-        for server, rank in sorted(untold) if running else ():
-            with suppress(JobError):  # That server is still starting.
-                Admin.of_job(folder, server).trainer_exited(rank)
-                untold.remove((server, rank))
-    return None
-
-
-def _cause(first: Child, family: Family, folder: JobFolder, trainers: dict[int, Child]) -> Child:
-    """A failure spreads faster than processes exit, so the first to exit may be a victim."""
-    servers = [child for child in family.children if child.role == "pserver"]
-    if first.role == "pserver":
-        return first
-    for server in servers:
-        try:
-            rank = Admin.of_job(folder, server.rank).status()["culprit"]
-        except JobError:
-            suspect = server if folder.endpoint(server.rank) else None
-        else:
-            suspect = trainers.get(rank) if server.rank == 0 else None
-        with suppress(subprocess.TimeoutExpired):
-            if suspect and suspect.process.wait(_CULPRIT_SECONDS):
-                first = suspect
-    return first
-
-
-def _report(child: Child) -> int:
-    code = child.process.returncode
-    if not child.copiers and (output := child.last_output()):
-        print(output, file=sys.stderr)
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    _say(f"{child} {how}; its log is {child.log}")
-    return 128 - code if code < 0 else code or 1
-
-
-def _environment(folder: JobFolder, role: str, rank: int, threads: int) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": str(threads),
-        "PYTHONUNBUFFERED": "1",
-        # Keep freed frames in the heap. Otherwise each one is unmapped and faulted in again.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    }
-    return defaults | dict(os.environ) | {ROLE: role, RANK: str(rank), JOB_DIR: str(folder.path)}
-
-
-def _fresh_folder() -> Path:
+def fresh_folder() -> Path:
     parent = Path("headrace-jobs")
     parent.mkdir(exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
 
 
-@contextmanager
-def _only_job_in(folder: JobFolder) -> Iterator[None]:
-    with (folder.path / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JobError(f"another job is running in {folder.path}") from None
-        try:
-            yield
-        finally:
-            folder.forget_servers()
+class _Master:
+    """Node 0, as another node sees it. Its credentials come through the job's folder."""
 
+    def __init__(self, settings: Settings) -> None:
+        assert settings.master is not None
+        self._settings, self._endpoint = settings, settings.master
+        self._stub: rpc.Stub | None = None
+        self._met = False
+        self._shut_out_since: float | None = None
 
-def _say(text: str) -> None:
-    print(f"headrace: {text}", file=sys.stderr, flush=True)
+    def report(self, report: pb.HostReport) -> pb.Orders:
+        settings = self._settings
+        try:
+            self._stub = self._stub or rpc.Stub(
+                _LAUNCHERS, "node 0", self._endpoint, settings.credentials, settings.lease_seconds
+            )
+            orders: pb.Orders = self._stub.send("Report", report, settings.lease_seconds / 2)
+        except (FileNotFoundError, JobError) as error:
+            if self._stub:
+                self._stub.close()
+            self._stub = None  # Node 0 may be about to make new credentials.
+            if not self._met:
+                self._check_not_shut_out()
+            raise PeerLost(str(error)) from None
+        self._met = True
+        return orders
+
+    def _check_not_shut_out(self) -> None:
+        """Node 0 writes its credentials before it listens."""
+        try:
+            socket.create_connection(parsed(self._endpoint), timeout=1).close()
+        except OSError:
+            self._shut_out_since = None
+            return
+        self._shut_out_since = self._shut_out_since or time.monotonic()
+        if time.monotonic() - self._shut_out_since > _SHARING_SECONDS:
+            folder = self._settings.credentials.token_file.parent
+            raise JobError(
+                f"{self._endpoint} is listening, but {folder} on {socket.gethostname()} does not "
+                "hold its credentials: the hosts do not share the job folder, or only some have "
+                "--insecure, or that port is another program's"
+            )

@@ -1,17 +1,18 @@
 """Child processes that cannot outlive their parent, and whose output is logged."""
 
 import os
-import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
+
+import psutil
 
 # Its standard input closes when the launcher ends, however that happens, and it then kills the
 # process group that it leads: every child, and whatever they started.
@@ -22,7 +23,7 @@ os.write(1, b'.')
 os.read(0, 1)
 os.killpg(0, signal.SIGKILL)
 """
-_GRACE_SECONDS = 3
+_LAST_OUTPUT_SECONDS = 3
 
 
 @dataclass(eq=False)
@@ -30,23 +31,23 @@ class Child:
     role: str
     rank: int
     process: "subprocess.Popen[bytes]"
-    log: Path
-    log_start: int  # Where this run's output begins.
+    log_start: int  # Where this run's output begins in its log.
     copiers: list[threading.Thread] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        return f"{self.role} {self.rank}"
+    _stopped_since: float | None = None
 
-    def last_output(self, lines: int = 60) -> str:
-        with self.log.open("rb") as log:
-            log.seek(max(self.log_start, self.log.stat().st_size - 20_000))
-            return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+    def stopped_seconds(self) -> float:
+        """How long it has been suspended, as by SIGSTOP."""
+        with suppress(psutil.Error):
+            if psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED:
+                self._stopped_since = self._stopped_since or time.monotonic()
+                return time.monotonic() - self._stopped_since
+        self._stopped_since = None
+        return 0
 
 
 class Family:
-    """On leaving its `with` block, no member is left running."""
-
-    def __enter__(self) -> Self:
+    def __init__(self, on_exit: Callable[[], None]) -> None:
         pipe = subprocess.PIPE
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _KEEPER], stdin=pipe, stdout=pipe, process_group=0
@@ -54,8 +55,7 @@ class Family:
         assert self._keeper.stdout is not None
         self._keeper.stdout.read(1)  # From now on it survives the SIGTERM that stops the others.
         self.children: list[Child] = []
-        self.exits: queue.SimpleQueue[Child] = queue.SimpleQueue()
-        return self
+        self._on_exit = on_exit
 
     def start(
         self,
@@ -77,7 +77,7 @@ class Family:
                 stderr=output,
                 process_group=self._keeper.pid,
             )
-        child = Child(role, rank, process, log, start)
+        child = Child(role, rank, process, start)
         if echo:
             for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
                 child.copiers.append(
@@ -91,11 +91,12 @@ class Family:
         self.children.append(child)
         return child
 
-    def __exit__(self, *error: object) -> None:
+    def stop(self, grace: float) -> None:
+        """Leave no member running. Trainers get `grace` seconds, and servers outlast them."""
         try:
             os.killpg(self._keeper.pid, signal.SIGTERM)
-            deadline = time.monotonic() + _GRACE_SECONDS
-            for child in self.children:
+            deadline = time.monotonic() + grace
+            for child in (child for child in self.children if child.role == "trainer"):
                 with suppress(subprocess.TimeoutExpired):
                     child.process.wait(max(deadline - time.monotonic(), 0))
         finally:
@@ -105,19 +106,19 @@ class Family:
             child.process.kill()  # In case it has moved to a group of its own.
             child.process.wait()
             for copier in child.copiers:
-                copier.join(_GRACE_SECONDS)
+                copier.join(_LAST_OUTPUT_SECONDS)
 
     def _watch(self, child: Child) -> None:
         child.process.wait()
-        self.exits.put(child)
+        self._on_exit()
 
 
 def _copy(source: IO[bytes], target: int, log: Path) -> None:
     with source, log.open("ab", buffering=0) as file:
         while data := os.read(source.fileno(), 1 << 16):
-            file.write(data)
-            with suppress(
-                OSError
-            ):  # A reader that has gone, such as `head`, must not stop the job.
+            # Neither a full disk nor a reader that has gone, such as `head`, may block the job.
+            with suppress(OSError):
+                file.write(data)
+            with suppress(OSError):
                 while data:
                     data = data[os.write(target, data) :]

@@ -14,9 +14,8 @@ def status(answer: dict[str, Any]) -> str:
     if answer["failure"]:
         lines.append(answer["failure"])
     elif answer["waiting_for"]:
-        lines.append(
-            f"waiting for trainer {', '.join(map(str, answer['waiting_for']))} in {answer['call']}"
-        )
+        awaited = ", ".join(map(str, answer["waiting_for"]))
+        lines.append(f"waiting for trainer {awaited} in {answer['call'] or 'its script'}")
     return "\n".join(
         [
             *lines,
@@ -42,11 +41,31 @@ def params(answer: list[dict[str, Any]]) -> str:
     return f"{_table(['parameter', 'shape', 'server', 'rows', 'size'], rows)}\n{totals}"
 
 
+def checkpoints(entries: list[dict[str, Any]]) -> str:
+    """All of them, and the tensors of the newest sound one."""
+    sound = [entry for entry in entries if not entry["damage"]]
+    rows = [
+        [
+            *(entry[field] for field in ("path", "step", "time")),
+            decimal(entry["bytes"]),
+            "verified",
+            f"{'after' if entry['call_finished'] else 'in'} {entry['last_call']}",
+        ]
+        for entry in sound
+    ]
+    parts = [entry["damage"] for entry in entries if entry["damage"]]
+    if sound:
+        tensors = [[t["name"], t["dtype"], t["shape"]] for t in sound[-1]["tensors"]]
+        parts += [_table(["checkpoint", "step", "time", "size", "state", "script"], rows)]
+        parts += [_table(["tensor", "dtype", "shape"], tensors)]
+    return "\n\n".join(parts)
+
+
 def _table(headings: list[str], rows: list[list[Any]]) -> str:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))  # Text, so that a name is never markup.
-    console = Console(width=200)
+    console = Console(width=1000)
     with console.capture() as captured:
         console.print(table)
     return captured.get().rstrip()

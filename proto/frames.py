@@ -4,6 +4,7 @@ A protobuf `bytes` field would cost five more copies, and gRPC refuses large mes
 the header's length (4 bytes), the header, and its chunks, each aligned to 8 bytes.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from headrace.proto.service_pb2 import Frame
 
 FRAME_BYTES = 2 << 20  # Each frame costs about 0.3 ms in gRPC; larger ones fall out of cache.
+MOST_TENSORS = 1 << 17  # In one message.
 DATA, ROWS = 0, 1  # The parts of a gradient.
 _MOST_CHUNKS = 1024  # Keeps the header small when there are many tiny tensors.
 _DTYPES = {
@@ -40,8 +42,8 @@ class Encoder:
     """Packs the flat tensors of one message into frames. Small ones share a frame, so a tensor
     must not change until the message has been finished."""
 
-    def __init__(self, generation: int, step: int, trainer: int) -> None:
-        self._header = Frame(generation=generation, step=step, trainer=trainer)
+    def __init__(self, generation: int, step: int, trainer: int, sequence: int = 0) -> None:
+        self._header = Frame(generation=generation, step=step, trainer=trainer, sequence=sequence)
         self._payload: list[Any] = []
         self._size = 0
 
@@ -82,10 +84,16 @@ class Encoder:
 Destination: TypeAlias = Callable[[Key, np.dtype[Any], int], Tensor | None]
 
 
-def read_message(frames: Iterator[bytes], destination: Destination) -> Message | None:
-    """The next message, or None if the stream ends first."""
+def read_message(
+    frames: Iterator[bytes], destination: Destination, most_bytes: float = math.inf
+) -> Message | None:
+    """The next message, or None if the stream ends first.
+
+    One that claims more than `most_bytes` is refused before anything is allocated for it.
+    """
     tensors: dict[Key, Tensor] = {}
     open_key, filled = None, 0  # The tensor that more chunks are due for.
+    claimed = 0
     for frame in frames:
         header, offset = _header(frame)
         for chunk in header.chunks:
@@ -95,6 +103,12 @@ def read_message(frames: Iterator[bytes], destination: Destination) -> Message |
             data = np.frombuffer(frame, dtype, count, offset)
             offset += _aligned(data.nbytes)
             if open_key is None:
+                claimed += chunk.total * dtype.itemsize
+                if key in tensors or claimed > most_bytes or len(tensors) >= MOST_TENSORS:
+                    raise ProtocolError(
+                        f"{key[0]!r:.200} comes twice, or takes the message past its limit of "
+                        f"{most_bytes:,} bytes and {MOST_TENSORS:,} tensors"
+                    )
                 target = destination(key, dtype, chunk.total)
                 if target is None and count == chunk.total:
                     tensors[key] = data  # It is all here, so it needs no copy.

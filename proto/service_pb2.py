@@ -22,51 +22,77 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from headrace.proto import checkpoint_pb2 as headrace_dot_proto_dot_checkpoint__pb2
+from headrace.proto import journal_pb2 as headrace_dot_proto_dot_journal__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/service.proto\x12\x08headrace\"\xd5\x02\n\x05\x46rame\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07trainer\x18\x03 \x01(\r\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.headrace.Chunk\x12\x1e\n\x04join\x18\x05 \x01(\x0b\x32\x0e.headrace.JoinH\x00\x12\x1e\n\x04pull\x18\x06 \x01(\x0b\x32\x0e.headrace.PullH\x00\x12*\n\x0b\x65nd_of_push\x18\x07 \x01(\x0b\x32\x13.headrace.EndOfPushH\x00\x12\"\n\x06\x61ssign\x18\x08 \x01(\x0b\x32\x10.headrace.AssignH\x00\x12\x1c\n\x03sum\x18\t \x01(\x0b\x32\r.headrace.SumH\x00\x12 \n\x05leave\x18\n \x01(\x0b\x32\x0f.headrace.LeaveH\x00\x12 \n\x05reply\x18\x0b \x01(\x0b\x32\x0f.headrace.ReplyH\x00\x42\x06\n\x04\x62ody\"P\n\x05\x43hunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05total\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"G\n\x04Join\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0e\n\x06server\x18\x02 \x01(\r\x12\x10\n\x08trainers\x18\x03 \x01(\r\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"\x1a\n\x04Pull\x12\x12\n\nparameters\x18\x01 \x03(\t\">\n\x04\x43\x61ll\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x11\n\tneeds_all\x18\x03 \x01(\x08\"K\n\tEndOfPush\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x10\n\x08\x61\x64\x64itive\x18\x03 \x01(\x08\"9\n\x06\x41ssign\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x11\n\tparameter\x18\x02 \x01(\t\"#\n\x03Sum\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\"\x07\n\x05Leave\"\x07\n\x05Reply\"\x0f\n\rStatusRequest\"\xb6\x01\n\x0bStatusReply\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0e\n\x06server\x18\x04 \x01(\r\x12\x10\n\x08trainers\x18\x05 \x03(\t\x12\x0c\n\x04\x63\x61ll\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x03(\r\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x14\n\x07\x63ulprit\x18\t \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_culprit\"\x0f\n\rParamsRequest\"\x8a\x02\n\x0bParamsReply\x12\x33\n\nparameters\x18\x01 \x03(\x0b\x32\x1f.headrace.ParamsReply.Parameter\x1aQ\n\x05Shard\x12\x0e\n\x06server\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x1as\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05table\x18\x04 \x01(\x08\x12+\n\x06shards\x18\x05 \x03(\x0b\x32\x1b.headrace.ParamsReply.Shard\"\'\n\x14TrainerExitedRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\r2C\n\x0fParameterServer\x12\x30\n\x08\x45xchange\x12\x0f.headrace.Frame\x1a\x0f.headrace.Frame(\x01\x30\x01\x32\xc3\x01\n\x05\x41\x64min\x12\x38\n\x06Status\x12\x17.headrace.StatusRequest\x1a\x15.headrace.StatusReply\x12\x38\n\x06Params\x12\x17.headrace.ParamsRequest\x1a\x15.headrace.ParamsReply\x12\x46\n\rTrainerExited\x12\x1e.headrace.TrainerExitedRequest\x1a\x15.headrace.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/service.proto\x12\x08headrace\x1a\x1fheadrace/proto/checkpoint.proto\x1a\x1cheadrace/proto/journal.proto\"\x87\x03\n\x05\x46rame\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07trainer\x18\x03 \x01(\r\x12\x10\n\x08sequence\x18\x0c \x01(\x04\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.headrace.Chunk\x12\x1e\n\x04join\x18\x05 \x01(\x0b\x32\x0e.headrace.JoinH\x00\x12\x1e\n\x04pull\x18\x06 \x01(\x0b\x32\x0e.headrace.PullH\x00\x12*\n\x0b\x65nd_of_push\x18\x07 \x01(\x0b\x32\x13.headrace.EndOfPushH\x00\x12\"\n\x06\x61ssign\x18\x08 \x01(\x0b\x32\x10.headrace.AssignH\x00\x12\x1c\n\x03sum\x18\t \x01(\x0b\x32\r.headrace.SumH\x00\x12 \n\x05leave\x18\n \x01(\x0b\x32\x0f.headrace.LeaveH\x00\x12 \n\x05reply\x18\x0b \x01(\x0b\x32\x0f.headrace.ReplyH\x00\x12\x1e\n\x04note\x18\r \x01(\x0b\x32\x0e.headrace.NoteH\x00\x42\x06\n\x04\x62ody\"P\n\x05\x43hunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05total\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"\xc0\x02\n\x04Join\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0e\n\x06server\x18\x02 \x01(\r\x12\x10\n\x08trainers\x18\x03 \x01(\r\x12$\n\x0b\x64\x65scription\x18\x04 \x01(\x0b\x32\x0f.headrace.Model\x12\x12\n\ncheckpoint\x18\x05 \x01(\x04\x12\x31\n\nwarm_start\x18\x06 \x03(\x0b\x32\x1d.headrace.Join.WarmStartEntry\x12\x34\n\x0b\x65nvironment\x18\x07 \x03(\x0b\x32\x1f.headrace.Join.EnvironmentEntry\x1a\x30\n\x0eWarmStartEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1a\n\x04Pull\x12\x12\n\nparameters\x18\x01 \x03(\t\"I\n\tEndOfPush\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x1e\n\x05share\x18\x02 \x01(\x0b\x32\x0f.headrace.Share\"9\n\x06\x41ssign\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x11\n\tparameter\x18\x02 \x01(\t\"#\n\x03Sum\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\"D\n\x04Note\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x0c\n\x04json\x18\x02 \x01(\t\x12\x10\n\x08\x66inished\x18\x03 \x01(\x08\"\x18\n\x05Leave\x12\x0f\n\x07\x65xiting\x18\x01 \x01(\x08\"\'\n\x05Reply\x12\x1e\n\x05tally\x18\x01 \x01(\x0b\x32\x0f.headrace.Tally\"\x0f\n\rStatusRequest\"\xbc\x02\n\x0bStatusReply\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0e\n\x06server\x18\x04 \x01(\r\x12\x10\n\x08trainers\x18\x05 \x03(\t\x12\x0c\n\x04\x63\x61ll\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x03(\r\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x14\n\x07\x63ulprit\x18\t \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0brecoverable\x18\n \x01(\x08\x12\x14\n\x0cidle_seconds\x18\x0b \x01(\x01\x12\x15\n\rskipped_steps\x18\x0c \x01(\x04\x12\x1c\n\x0f\x63heckpoint_step\x18\r \x01(\x04H\x01\x88\x01\x01\x12\x10\n\x08restarts\x18\x0e \x01(\rB\n\n\x08_culpritB\x12\n\x10_checkpoint_step\"\x0f\n\rParamsRequest\"\x8a\x02\n\x0bParamsReply\x12\x33\n\nparameters\x18\x01 \x03(\x0b\x32\x1f.headrace.ParamsReply.Parameter\x1aQ\n\x05Shard\x12\x0e\n\x06server\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x1as\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05table\x18\x04 \x01(\x08\x12+\n\x06shards\x18\x05 \x03(\x0b\x32\x1b.headrace.ParamsReply.Shard\"\'\n\x14TrainerExitedRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\r\"T\n\x0e\x41\x62\x61ndonRequest\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0f\n\x07trainer\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x04\"!\n\x11\x43heckpointRequest\x12\x0c\n\x04halt\x18\x01 \x01(\x08\"-\n\x0f\x43heckpointReply\x12\x11\n\x04step\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_step\"0\n\x0bHoldRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\r\n\x05model\x18\x02 \x01(\r\")\n\x08Position\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\"t\n\nActRequest\x12!\n\x02of\x18\x01 \x01(\x0b\x32\x15.headrace.HoldRequest\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04save\x18\x03 \x01(\x04\x12\x14\n\x0ckeep_holding\x18\x04 \x01(\x08\x12\x0e\n\x06retire\x18\x05 \x01(\x08\")\n\x08\x41\x63tReply\x12\x1d\n\x05parts\x18\x01 \x03(\x0b\x32\x0e.headrace.Part2C\n\x0fParameterServer\x12\x30\n\x08\x45xchange\x12\x0f.headrace.Frame\x1a\x0f.headrace.Frame(\x01\x30\x01\x32\xc5\x02\n\x05\x41\x64min\x12\x38\n\x06Status\x12\x17.headrace.StatusRequest\x1a\x15.headrace.StatusReply\x12\x38\n\x06Params\x12\x17.headrace.ParamsRequest\x1a\x15.headrace.ParamsReply\x12\x46\n\rTrainerExited\x12\x1e.headrace.TrainerExitedRequest\x1a\x15.headrace.StatusReply\x12:\n\x07\x41\x62\x61ndon\x12\x18.headrace.AbandonRequest\x1a\x15.headrace.StatusReply\x12\x44\n\nCheckpoint\x12\x1b.headrace.CheckpointRequest\x1a\x19.headrace.CheckpointReply2l\n\x06Shards\x12\x31\n\x04Hold\x12\x15.headrace.HoldRequest\x1a\x12.headrace.Position\x12/\n\x03\x41\x63t\x12\x14.headrace.ActRequest\x1a\x12.headrace.ActReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'headrace.proto.service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FRAME']._serialized_start=43
-  _globals['_FRAME']._serialized_end=384
-  _globals['_CHUNK']._serialized_start=386
-  _globals['_CHUNK']._serialized_end=466
-  _globals['_JOIN']._serialized_start=468
-  _globals['_JOIN']._serialized_end=539
-  _globals['_PULL']._serialized_start=541
-  _globals['_PULL']._serialized_end=567
-  _globals['_CALL']._serialized_start=569
-  _globals['_CALL']._serialized_end=631
-  _globals['_ENDOFPUSH']._serialized_start=633
-  _globals['_ENDOFPUSH']._serialized_end=708
-  _globals['_ASSIGN']._serialized_start=710
-  _globals['_ASSIGN']._serialized_end=767
-  _globals['_SUM']._serialized_start=769
-  _globals['_SUM']._serialized_end=804
-  _globals['_LEAVE']._serialized_start=806
-  _globals['_LEAVE']._serialized_end=813
-  _globals['_REPLY']._serialized_start=815
-  _globals['_REPLY']._serialized_end=822
-  _globals['_STATUSREQUEST']._serialized_start=824
-  _globals['_STATUSREQUEST']._serialized_end=839
-  _globals['_STATUSREPLY']._serialized_start=842
-  _globals['_STATUSREPLY']._serialized_end=1024
-  _globals['_PARAMSREQUEST']._serialized_start=1026
-  _globals['_PARAMSREQUEST']._serialized_end=1041
-  _globals['_PARAMSREPLY']._serialized_start=1044
-  _globals['_PARAMSREPLY']._serialized_end=1310
-  _globals['_PARAMSREPLY_SHARD']._serialized_start=1112
-  _globals['_PARAMSREPLY_SHARD']._serialized_end=1193
-  _globals['_PARAMSREPLY_PARAMETER']._serialized_start=1195
-  _globals['_PARAMSREPLY_PARAMETER']._serialized_end=1310
-  _globals['_TRAINEREXITEDREQUEST']._serialized_start=1312
-  _globals['_TRAINEREXITEDREQUEST']._serialized_end=1351
-  _globals['_PARAMETERSERVER']._serialized_start=1353
-  _globals['_PARAMETERSERVER']._serialized_end=1420
-  _globals['_ADMIN']._serialized_start=1423
-  _globals['_ADMIN']._serialized_end=1618
+  _globals['_JOIN_WARMSTARTENTRY']._loaded_options = None
+  _globals['_JOIN_WARMSTARTENTRY']._serialized_options = b'8\001'
+  _globals['_JOIN_ENVIRONMENTENTRY']._loaded_options = None
+  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_options = b'8\001'
+  _globals['_FRAME']._serialized_start=106
+  _globals['_FRAME']._serialized_end=497
+  _globals['_CHUNK']._serialized_start=499
+  _globals['_CHUNK']._serialized_end=579
+  _globals['_JOIN']._serialized_start=582
+  _globals['_JOIN']._serialized_end=902
+  _globals['_JOIN_WARMSTARTENTRY']._serialized_start=802
+  _globals['_JOIN_WARMSTARTENTRY']._serialized_end=850
+  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_start=852
+  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_end=902
+  _globals['_PULL']._serialized_start=904
+  _globals['_PULL']._serialized_end=930
+  _globals['_ENDOFPUSH']._serialized_start=932
+  _globals['_ENDOFPUSH']._serialized_end=1005
+  _globals['_ASSIGN']._serialized_start=1007
+  _globals['_ASSIGN']._serialized_end=1064
+  _globals['_SUM']._serialized_start=1066
+  _globals['_SUM']._serialized_end=1101
+  _globals['_NOTE']._serialized_start=1103
+  _globals['_NOTE']._serialized_end=1171
+  _globals['_LEAVE']._serialized_start=1173
+  _globals['_LEAVE']._serialized_end=1197
+  _globals['_REPLY']._serialized_start=1199
+  _globals['_REPLY']._serialized_end=1238
+  _globals['_STATUSREQUEST']._serialized_start=1240
+  _globals['_STATUSREQUEST']._serialized_end=1255
+  _globals['_STATUSREPLY']._serialized_start=1258
+  _globals['_STATUSREPLY']._serialized_end=1574
+  _globals['_PARAMSREQUEST']._serialized_start=1576
+  _globals['_PARAMSREQUEST']._serialized_end=1591
+  _globals['_PARAMSREPLY']._serialized_start=1594
+  _globals['_PARAMSREPLY']._serialized_end=1860
+  _globals['_PARAMSREPLY_SHARD']._serialized_start=1662
+  _globals['_PARAMSREPLY_SHARD']._serialized_end=1743
+  _globals['_PARAMSREPLY_PARAMETER']._serialized_start=1745
+  _globals['_PARAMSREPLY_PARAMETER']._serialized_end=1860
+  _globals['_TRAINEREXITEDREQUEST']._serialized_start=1862
+  _globals['_TRAINEREXITEDREQUEST']._serialized_end=1901
+  _globals['_ABANDONREQUEST']._serialized_start=1903
+  _globals['_ABANDONREQUEST']._serialized_end=1987
+  _globals['_CHECKPOINTREQUEST']._serialized_start=1989
+  _globals['_CHECKPOINTREQUEST']._serialized_end=2022
+  _globals['_CHECKPOINTREPLY']._serialized_start=2024
+  _globals['_CHECKPOINTREPLY']._serialized_end=2069
+  _globals['_HOLDREQUEST']._serialized_start=2071
+  _globals['_HOLDREQUEST']._serialized_end=2119
+  _globals['_POSITION']._serialized_start=2121
+  _globals['_POSITION']._serialized_end=2162
+  _globals['_ACTREQUEST']._serialized_start=2164
+  _globals['_ACTREQUEST']._serialized_end=2280
+  _globals['_ACTREPLY']._serialized_start=2282
+  _globals['_ACTREPLY']._serialized_end=2323
+  _globals['_PARAMETERSERVER']._serialized_start=2325
+  _globals['_PARAMETERSERVER']._serialized_end=2392
+  _globals['_ADMIN']._serialized_start=2395
+  _globals['_ADMIN']._serialized_end=2720
+  _globals['_SHARDS']._serialized_start=2722
+  _globals['_SHARDS']._serialized_end=2830
 # @@protoc_insertion_point(module_scope)

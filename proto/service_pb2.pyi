@@ -8,6 +8,8 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import headrace.proto.checkpoint_pb2
+import headrace.proto.journal_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -21,6 +23,7 @@ class Frame(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     TRAINER_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
     JOIN_FIELD_NUMBER: builtins.int
     PULL_FIELD_NUMBER: builtins.int
@@ -29,9 +32,12 @@ class Frame(google.protobuf.message.Message):
     SUM_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
     generation: builtins.int
     step: builtins.int
     trainer: builtins.int
+    sequence: builtins.int
+    """Counts the messages of this stream."""
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]: ...
     @property
@@ -48,12 +54,15 @@ class Frame(google.protobuf.message.Message):
     def leave(self) -> global___Leave: ...
     @property
     def reply(self) -> global___Reply: ...
+    @property
+    def note(self) -> global___Note: ...
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         step: builtins.int = ...,
         trainer: builtins.int = ...,
+        sequence: builtins.int = ...,
         chunks: collections.abc.Iterable[global___Chunk] | None = ...,
         join: global___Join | None = ...,
         pull: global___Pull | None = ...,
@@ -62,10 +71,11 @@ class Frame(google.protobuf.message.Message):
         sum: global___Sum | None = ...,
         leave: global___Leave | None = ...,
         reply: global___Reply | None = ...,
+        note: global___Note | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "end_of_push", b"end_of_push", "join", b"join", "leave", b"leave", "pull", b"pull", "reply", b"reply", "sum", b"sum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "chunks", b"chunks", "end_of_push", b"end_of_push", "generation", b"generation", "join", b"join", "leave", b"leave", "pull", b"pull", "reply", b"reply", "step", b"step", "sum", b"sum", "trainer", b"trainer"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "pull", "end_of_push", "assign", "sum", "leave", "reply"] | None: ...
+    def HasField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "end_of_push", b"end_of_push", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sum", b"sum"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "chunks", b"chunks", "end_of_push", b"end_of_push", "generation", b"generation", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sequence", b"sequence", "step", b"step", "sum", b"sum", "trainer", b"trainer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "pull", "end_of_push", "assign", "sum", "leave", "reply", "note"] | None: ...
 
 global___Frame = Frame
 
@@ -107,24 +117,74 @@ class Join(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class WarmStartEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class EnvironmentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     SERVER_FIELD_NUMBER: builtins.int
     TRAINERS_FIELD_NUMBER: builtins.int
-    DIGEST_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    WARM_START_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
     model: builtins.int
     """A script may train several models, one after another."""
     server: builtins.int
     trainers: builtins.int
-    digest: builtins.str
+    checkpoint: builtins.int
+    """The serial number of the one to resume from, or 0."""
+    @property
+    def description(self) -> headrace.proto.checkpoint_pb2.Model: ...
+    @property
+    def warm_start(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Or else the tensors to take from the job's starting point, and the names that they have there."""
+
+    @property
+    def environment(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For the manifests."""
+
     def __init__(
         self,
         *,
         model: builtins.int = ...,
         server: builtins.int = ...,
         trainers: builtins.int = ...,
-        digest: builtins.str = ...,
+        description: headrace.proto.checkpoint_pb2.Model | None = ...,
+        checkpoint: builtins.int = ...,
+        warm_start: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        environment: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "model", b"model", "server", b"server", "trainers", b"trainers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["description", b"description"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "description", b"description", "environment", b"environment", "model", b"model", "server", b"server", "trainers", b"trainers", "warm_start", b"warm_start"]) -> None: ...
 
 global___Join = Join
 
@@ -149,52 +209,25 @@ class Pull(google.protobuf.message.Message):
 global___Pull = Pull
 
 @typing.final
-class Call(google.protobuf.message.Message):
-    """Which of the Trainer's collective calls a message belongs to. All trainers must agree on it."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    NUMBER_FIELD_NUMBER: builtins.int
-    DESCRIPTION_FIELD_NUMBER: builtins.int
-    NEEDS_ALL_FIELD_NUMBER: builtins.int
-    number: builtins.int
-    description: builtins.str
-    needs_all: builtins.bool
-    """It splits data between the trainers, so none of them may have left."""
-    def __init__(
-        self,
-        *,
-        number: builtins.int = ...,
-        description: builtins.str = ...,
-        needs_all: builtins.bool = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "needs_all", b"needs_all", "number", b"number"]) -> None: ...
-
-global___Call = Call
-
-@typing.final
 class EndOfPush(google.protobuf.message.Message):
     """Follows a step's gradients to every server, even one that got none. It has no reply."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CALL_FIELD_NUMBER: builtins.int
-    WEIGHT_FIELD_NUMBER: builtins.int
-    ADDITIVE_FIELD_NUMBER: builtins.int
-    weight: builtins.float
-    additive: builtins.bool
-    """Add the gradients up instead of taking their weighted mean."""
+    SHARE_FIELD_NUMBER: builtins.int
     @property
-    def call(self) -> global___Call: ...
+    def call(self) -> headrace.proto.journal_pb2.Call: ...
+    @property
+    def share(self) -> headrace.proto.journal_pb2.Share: ...
     def __init__(
         self,
         *,
-        call: global___Call | None = ...,
-        weight: builtins.float = ...,
-        additive: builtins.bool = ...,
+        call: headrace.proto.journal_pb2.Call | None = ...,
+        share: headrace.proto.journal_pb2.Share | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["additive", b"additive", "call", b"call", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "share", b"share"]) -> None: ...
 
 global___EndOfPush = EndOfPush
 
@@ -208,11 +241,11 @@ class Assign(google.protobuf.message.Message):
     PARAMETER_FIELD_NUMBER: builtins.int
     parameter: builtins.str
     @property
-    def call(self) -> global___Call: ...
+    def call(self) -> headrace.proto.journal_pb2.Call: ...
     def __init__(
         self,
         *,
-        call: global___Call | None = ...,
+        call: headrace.proto.journal_pb2.Call | None = ...,
         parameter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
@@ -228,11 +261,11 @@ class Sum(google.protobuf.message.Message):
 
     CALL_FIELD_NUMBER: builtins.int
     @property
-    def call(self) -> global___Call: ...
+    def call(self) -> headrace.proto.journal_pb2.Call: ...
     def __init__(
         self,
         *,
-        call: global___Call | None = ...,
+        call: headrace.proto.journal_pb2.Call | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["call", b"call"]) -> None: ...
@@ -240,12 +273,43 @@ class Sum(google.protobuf.message.Message):
 global___Sum = Sum
 
 @typing.final
+class Note(google.protobuf.message.Message):
+    """To server 0, for the journal: a call's result, or how far it has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    JSON_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    finished: builtins.bool
+    @property
+    def call(self) -> headrace.proto.journal_pb2.Call: ...
+    def __init__(
+        self,
+        *,
+        call: headrace.proto.journal_pb2.Call | None = ...,
+        json: builtins.str = ...,
+        finished: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "finished", b"finished", "json", b"json"]) -> None: ...
+
+global___Note = Note
+
+@typing.final
 class Leave(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    EXITING_FIELD_NUMBER: builtins.int
+    exiting: builtins.bool
+    """Its process is ending, and only the launcher will know whether that went well."""
     def __init__(
         self,
+        *,
+        exiting: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exiting", b"exiting"]) -> None: ...
 
 global___Leave = Leave
 
@@ -253,9 +317,16 @@ global___Leave = Leave
 class Reply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TALLY_FIELD_NUMBER: builtins.int
+    @property
+    def tally(self) -> headrace.proto.journal_pb2.Tally: ...
     def __init__(
         self,
+        *,
+        tally: headrace.proto.journal_pb2.Tally | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tally", b"tally"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["tally", b"tally"]) -> None: ...
 
 global___Reply = Reply
 
@@ -282,6 +353,11 @@ class StatusReply(google.protobuf.message.Message):
     WAITING_FOR_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     CULPRIT_FIELD_NUMBER: builtins.int
+    RECOVERABLE_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: builtins.int
+    CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     state: builtins.str
     """starting, training, finished or failed."""
     step: builtins.int
@@ -292,9 +368,16 @@ class StatusReply(google.protobuf.message.Message):
     failure: builtins.str
     culprit: builtins.int
     """The trainer whose loss ended the job."""
+    recoverable: builtins.bool
+    """The failure is a lost process, which a restart mends."""
+    idle_seconds: builtins.float
+    """Since the trainers last did anything together."""
+    skipped_steps: builtins.int
+    checkpoint_step: builtins.int
+    restarts: builtins.int
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each one's state: starting, working, waiting or finished."""
+        """Each one's state: starting, working, waiting, exiting or finished."""
 
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -310,9 +393,17 @@ class StatusReply(google.protobuf.message.Message):
         waiting_for: collections.abc.Iterable[builtins.int] | None = ...,
         failure: builtins.str = ...,
         culprit: builtins.int | None = ...,
+        recoverable: builtins.bool = ...,
+        idle_seconds: builtins.float = ...,
+        skipped_steps: builtins.int = ...,
+        checkpoint_step: builtins.int | None = ...,
+        restarts: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_culprit", b"_culprit", "culprit", b"culprit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_culprit", b"_culprit", "call", b"call", "culprit", b"culprit", "failure", b"failure", "generation", b"generation", "server", b"server", "state", b"state", "step", b"step", "trainers", b"trainers", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_culprit", b"_culprit", "checkpoint_step", b"checkpoint_step", "culprit", b"culprit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_culprit", b"_culprit", "call", b"call", "checkpoint_step", b"checkpoint_step", "culprit", b"culprit", "failure", b"failure", "generation", b"generation", "idle_seconds", b"idle_seconds", "recoverable", b"recoverable", "restarts", b"restarts", "server", b"server", "skipped_steps", b"skipped_steps", "state", b"state", "step", b"step", "trainers", b"trainers", "waiting_for", b"waiting_for"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_culprit", b"_culprit"]) -> typing.Literal["culprit"] | None: ...
 
 global___StatusReply = StatusReply
@@ -412,3 +503,145 @@ class TrainerExitedRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["trainer", b"trainer"]) -> None: ...
 
 global___TrainerExitedRequest = TrainerExitedRequest
+
+@typing.final
+class AbandonRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TRAINER_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    model: builtins.int
+    trainer: builtins.int
+    reason: builtins.str
+    generation: builtins.int
+    def __init__(
+        self,
+        *,
+        model: builtins.int = ...,
+        trainer: builtins.int = ...,
+        reason: builtins.str = ...,
+        generation: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "model", b"model", "reason", b"reason", "trainer", b"trainer"]) -> None: ...
+
+global___AbandonRequest = AbandonRequest
+
+@typing.final
+class CheckpointRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HALT_FIELD_NUMBER: builtins.int
+    halt: builtins.bool
+    """Take no step after it."""
+    def __init__(
+        self,
+        *,
+        halt: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["halt", b"halt"]) -> None: ...
+
+global___CheckpointRequest = CheckpointRequest
+
+@typing.final
+class CheckpointReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """That of the newest checkpoint of the latest model."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___CheckpointReply = CheckpointReply
+
+@typing.final
+class HoldRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    model: builtins.int
+    def __init__(
+        self,
+        *,
+        generation: builtins.int = ...,
+        model: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "model", b"model"]) -> None: ...
+
+global___HoldRequest = HoldRequest
+
+@typing.final
+class Position(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Counts the steps and assignments of this generation."""
+    step: builtins.int
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step", "version", b"version"]) -> None: ...
+
+global___Position = Position
+
+@typing.final
+class ActRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OF_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    SAVE_FIELD_NUMBER: builtins.int
+    KEEP_HOLDING_FIELD_NUMBER: builtins.int
+    RETIRE_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    save: builtins.int
+    """The serial number of a checkpoint to write its parts of, or 0."""
+    keep_holding: builtins.bool
+    retire: builtins.bool
+    """The model needs no more saving, and may be dropped."""
+    @property
+    def of(self) -> global___HoldRequest: ...
+    def __init__(
+        self,
+        *,
+        of: global___HoldRequest | None = ...,
+        version: builtins.int = ...,
+        save: builtins.int = ...,
+        keep_holding: builtins.bool = ...,
+        retire: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["of", b"of"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keep_holding", b"keep_holding", "of", b"of", "retire", b"retire", "save", b"save", "version", b"version"]) -> None: ...
+
+global___ActRequest = ActRequest
+
+@typing.final
+class ActReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[headrace.proto.checkpoint_pb2.Part]: ...
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Iterable[headrace.proto.checkpoint_pb2.Part] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
+
+global___ActReply = ActReply

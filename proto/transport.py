@@ -1,80 +1,137 @@
 """gRPC channels and servers, set up so that they fail fast and serve only the job's own."""
 
 import hmac
-import ipaddress
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
+from headrace.proto.endpoints import is_loopback, is_numeric, joined, parsed
 from headrace.proto.frames import FRAME_BYTES
 
 EXCHANGE = "/headrace.ParameterServer/Exchange"
+MOST_MESSAGE_BYTES = 32 * FRAME_BYTES  # A frame with its header, or a list of a checkpoint's parts.
 
-_COMMON = [
-    ("grpc.max_receive_message_length", 4 * FRAME_BYTES),
-    ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
-    # Pings find a dead peer during a long wait, so they must be allowed when no data flows.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 40_000),
-    ("grpc.http2.ping_timeout_ms", 40_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-]
 _CHANNEL = [
-    *_COMMON,
     ("grpc.enable_http_proxy", 0),  # A proxy variable would otherwise capture even loopback.
     ("grpc.enable_retries", 0),  # Retrying keeps a copy of everything that was sent.
-    ("grpc.initial_reconnect_backoff_ms", 50),
-    ("grpc.min_reconnect_backoff_ms", 1_000),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # In fact the time that one attempt may take.
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),  # A pod comes back at a new address.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_SERVER = [*_COMMON, ("grpc.so_reuseport", 0)]  # Or a second server would share the port.
+_SERVER = [("grpc.so_reuseport", 0)]  # Or a second server would share the port.
 
 
-def open_channel(endpoint: str) -> grpc.Channel:
-    return grpc.insecure_channel(_on_loopback(endpoint), _CHANNEL)
+class Credentials(Protocol):
+    @property
+    def token(self) -> str: ...
+
+    @property
+    def tls(self) -> bool | None:
+        """None means wherever the endpoint is not on loopback."""
+
+    @property
+    def key(self) -> bytes: ...
+
+    @property
+    def certificate(self) -> bytes: ...
+
+    @property
+    def server_name(self) -> str: ...
 
 
-def credentials(token: str) -> tuple[tuple[str, str]]:
-    """The metadata that every call carries."""
-    return (("authorization", f"Bearer {token}"),)
+def open_channel(endpoint: str, credentials: Credentials, lease: float) -> grpc.Channel:
+    target, options = joined(*parsed(endpoint)), [*_common(lease), *_CHANNEL]
+    if not _encrypts(endpoint, credentials):
+        return grpc.insecure_channel(target, options)
+    trust = grpc.ssl_channel_credentials(credentials.certificate)
+    name = ("grpc.ssl_target_name_override", credentials.server_name)
+    return grpc.secure_channel(target, trust, [*options, name])
+
+
+def metadata(credentials: Credentials) -> tuple[tuple[str, str]]:
+    """What every call carries."""
+    return (("authorization", f"Bearer {credentials.token}"),)
 
 
 def start_server(
-    endpoint: str, token: str, handlers: Iterable[grpc.GenericRpcHandler]
+    endpoint: str,
+    credentials: Credentials,
+    lease: float,
+    handlers: Iterable[grpc.GenericRpcHandler],
 ) -> tuple[grpc.Server, str]:
     """The running server, and its endpoint with the port that it got if it asked for 0."""
     # Each trainer's stream holds a thread for life. Threads are made only as they are needed.
-    threads = ThreadPoolExecutor(1 << 16)
-    server = grpc.server(threads, list(handlers), [_RequireToken(token)], _SERVER)
-    address = _on_loopback(endpoint)
+    threads, options = ThreadPoolExecutor(1 << 16), [*_common(lease), *_SERVER]
+    server = grpc.server(threads, list(handlers), [_RequireToken(credentials)], options)
+    host, port = parsed(endpoint)
+    # A host's name often means loopback to the host itself, so a name gets every interface.
+    address = joined(host if is_numeric(host) else "::", port)
     try:
-        port = server.add_insecure_port(address)
+        if _encrypts(endpoint, credentials):
+            identity = grpc.ssl_server_credentials([(credentials.key, credentials.certificate)])
+            port = server.add_secure_port(address, identity)
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError:
-        raise OSError(f"cannot listen on {endpoint}; is another server using that port?") from None
+        raise OSError(
+            f"cannot listen on {endpoint}: the port is in use, or the address is not this host's"
+        ) from None
     server.start()
-    return server, f"{address.rpartition(':')[0]}:{port}"
+    return server, joined(host, port)
 
 
-def _on_loopback(endpoint: str) -> str:
-    """Traffic is not encrypted, so it must not leave the host."""
-    host, _, port = endpoint.rpartition(":")
-    host = "127.0.0.1" if host == "localhost" else host
-    try:
-        if ipaddress.ip_address(host.strip("[]")).is_loopback and 0 <= int(port) < 1 << 16:
-            return f"{host}:{port}"
-    except ValueError:
-        pass
-    raise ValueError(f"{endpoint!r} is not a loopback HOST:PORT, such as 127.0.0.1:6174")
+def unary_service(
+    service: ServiceDescriptor, answers: Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]
+) -> grpc.GenericRpcHandler:
+    handlers: dict[str, Any] = {
+        method.name: grpc.unary_unary_rpc_method_handler(
+            answers[method.name],
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.methods
+    }
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+def unary_method(channel: grpc.Channel, service: ServiceDescriptor, name: str) -> Any:
+    method = service.methods_by_name[name]
+    return channel.unary_unary(
+        f"/{service.full_name}/{name}",
+        GetMessageClass(method.input_type).SerializeToString,
+        GetMessageClass(method.output_type).FromString,
+    )
+
+
+def _common(lease: float) -> list[tuple[str, Any]]:
+    """Pings are the lease. gRPC answers them outside the interpreter, so a process that is only
+    busy keeps its connections, and one that is frozen or cut off loses them."""
+    period, patience = round(lease * 250), round(lease * 750)
+    return [
+        ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
+        ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
+        ("grpc.keepalive_time_ms", period),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def _encrypts(endpoint: str, credentials: Credentials) -> bool:
+    return not is_loopback(parsed(endpoint)[0]) if credentials.tls is None else credentials.tls
 
 
 class _RequireToken(grpc.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        [(self._key, value)] = credentials(token)
+    def __init__(self, credentials: Credentials) -> None:
+        [(self._key, value)] = metadata(credentials)
         self._expected = value.encode()
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:

@@ -2,78 +2,95 @@
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from headrace.core.backends.base import HostArray
-from headrace.core.errors import JobError
+from headrace.core.checkpoint.journal import Journal, described, why_skipped
+from headrace.core.errors import JobError, PeerLost
 from headrace.proto.frames import DATA, Message, ProtocolError
-from headrace.proto.service_pb2 import Join
-from headrace.pserver.rounds import Call, Rounds
+from headrace.proto.service_pb2 import Frame
+from headrace.pserver.rounds import Call, Failure, Rounds
 from headrace.pserver.shard import Shard
 
 log = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, trainers: int, shard: Shard | None = None, digest: str = "") -> None:
-        self.rounds: Rounds[Message] = Rounds(trainers)
-        self.shard = shard
+    def __init__(
+        self, shard: Shard, journal: Journal | None, generation: int, digest: str, digest_from: str
+    ) -> None:
+        """Only server 0 has a journal."""
+        self.rounds: Rounds[Message] = Rounds(shard.trainers, generation)
+        self.shard, self.journal = shard, journal
         self.connected: set[int] = set()
-        self._digest, self._model_from = digest, "this server"
+        self.last_round = time.monotonic()
+        self._digest, self._digest_from = digest, digest_from
         self._sum = np.empty(0)
         self._changed = threading.Condition()
 
-    def join(self, trainer: int, request: Join, make_shard: Callable[[], Shard]) -> None:
-        """The first trainer to come brings the model, and the others must have the same."""
+    @property
+    def has_ended(self) -> bool:
+        return self.rounds.finished or self.rounds.failure is not None
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_ended and not self.connected
+
+    def join(self, header: Frame) -> None:
+        trainer = header.trainer
         with self._changed:
-            if not self.rounds.join(trainer):
+            if not self.rounds.join(trainer, header.generation):
                 raise ProtocolError(f"the place of trainer {trainer} is taken, or does not exist")
             self.connected.add(trainer)
-            if self.shard is None:
-                try:
-                    self.shard = make_shard()
-                except Exception as error:
-                    self._fail(f"the server cannot set up the model: {error}")
-                self._digest, self._model_from = request.digest, f"trainer {trainer}"
-            elif request.digest != self._digest:
-                self._fail(
-                    f"trainer {trainer} has another model, optimizer or seed "
-                    f"than {self._model_from}"
+            if header.join.description.digest != self._digest:
+                whose = self._digest_from
+                self.fail(
+                    Failure(f"trainer {trainer} has another model, optimizer or seed than {whose}")
                 )
 
-    def wait_for_turn(self, trainer: int) -> Shard:
+    def hears(self, header: Frame) -> bool:
+        with self._changed:
+            if heard := self.rounds.hears(header.trainer, header.generation, header.sequence):
+                return heard
+            self._changed.notify_all()
+            self._raise_failure()
+            return False
+
+    def wait_for_turn(self, trainer: int) -> None:
         """Returns once the shard will stay as it is until this trainer's next message."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: (
-                    self.rounds.failure
-                    or self.rounds.may_proceed(trainer)
-                    or trainer not in self.connected
-                )
-            )
-            if self.rounds.failure or trainer not in self.connected:
-                raise JobError(
-                    self.rounds.failure.reason if self.rounds.failure else "the stream is closed"
-                )
-            assert self.shard is not None
-            return self.shard
+            self._wait(lambda: self.rounds.may_proceed(trainer) or trainer not in self.connected)
+            self._raise_failure()
+            if trainer not in self.connected:
+                raise PeerLost("the stream is closed")
 
-    def arrive(self, trainer: int, message: Message) -> None:
-        kind = message.header.WhichOneof("body") or ""
-        sent = getattr(message.header, kind).call
-        call = Call(sent.number, sent.description, message.header.step, kind, sent.needs_all)
+    def arrive(self, message: Message) -> None:
+        """Checks what it can first, so that a bad message is blamed on its sender."""
+        header, kind = message.header, message.header.WhichOneof("body") or ""
+        if kind == "end_of_push":
+            self.shard.check_push(message)
+        elif kind != "assign" and self.journal is None:
+            raise ProtocolError(f"a {kind} is for server 0")
+        sent = getattr(header, kind).call
+        call = Call(sent.number, described(sent), header.step, kind, sent.needs_all)
         with self._changed:
-            self._finish(self.rounds.arrive(trainer, call, message))
+            self._finish(self.rounds.arrive(header.trainer, call, message))
+        self.wait_for_turn(header.trainer)
 
-    def sum_for(self, trainer: int) -> HostArray:
-        self.wait_for_turn(trainer)
+    def sum(self, message: Message) -> HostArray:
+        self.arrive(message)
         return self._sum
 
-    def leave(self, trainer: int) -> None:
+    def leave(self, trainer: int, exiting: bool = False) -> None:
         with self._changed:
-            self._finish(self.rounds.leave(trainer))
+            if exiting:
+                self.rounds.exiting.add(trainer)
+            else:
+                self._finish(self.rounds.leave(trainer))
 
     def disconnect(self, trainer: int) -> None:
         with self._changed:
@@ -81,46 +98,81 @@ class Session:
             self.rounds.lose(trainer)
             self._changed.notify_all()
 
-    def fail(self, reason: str, culprit: int) -> None:
+    def fail(self, failure: Failure) -> None:
+        log.error(failure.reason)
         with self._changed:
-            self._fail(reason, culprit)
+            self.rounds.fail(failure)
+            self._changed.notify_all()
+
+    def hold(self) -> tuple[int, int]:
+        """The version and the step that it stays at."""
+        with self._changed:
+            return self.rounds.hold(), self.shard.step
+
+    @contextmanager
+    def at(self, version: int, keep_holding: bool) -> Iterator[None]:
+        """Catch up with `version`. Inside the block nothing else touches the shard."""
+        with self._changed:
+            self._finish(self.rounds.allow(version))
+            self._wait(lambda: self.rounds.version >= version)
+            try:
+                if self.rounds.version != version:
+                    raise PeerLost("the shards are not at one step")
+                yield
+            finally:
+                self._finish(self.rounds.allow(version if keep_holding else None))
 
     def wait_until_over(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.rounds.failure or self.is_over)
-            if self.rounds.failure:
-                raise JobError(self.rounds.failure.reason)
+            self._wait(lambda: self.is_over)
+            self._raise_failure()
 
-    @property
-    def is_over(self) -> bool:
-        return not self.connected and (self.rounds.finished or self.rounds.failure is not None)
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: self.rounds.failure or condition())
+
+    def _raise_failure(self) -> None:
+        if failure := self.rounds.failure:
+            raise (PeerLost if failure.recoverable else JobError)(failure.reason)
 
     def _finish(self, arrived: dict[int, Message] | None) -> None:
         """Do the work of a round that has just completed, if one has."""
         try:
             if arrived:
                 self._perform(arrived)
+                self.last_round = time.monotonic()
+        except JobError as error:
+            self.fail(Failure(str(error)))
         except Exception as error:  # Whatever it is, the waiting trainers must hear of it.
-            self._fail(f"the server cannot complete the round: {error}")
+            self.rounds.version = -1  # It is unlike the other shards now, and must not be saved.
+            self.fail(Failure(f"server {self.shard.server} cannot complete the round: {error}"))
         self._changed.notify_all()
 
     def _perform(self, arrived: dict[int, Message]) -> None:
-        assert self.shard is not None
-        header = next(iter(arrived.values())).header
-        if header.step != self.shard.step:
+        header, shard = next(iter(arrived.values())).header, self.shard
+        if header.step != shard.step:
             raise ProtocolError(
-                f"the trainers are at step {header.step}, and it is at {self.shard.step}"
+                f"the trainers are at step {header.step}, and it is at {shard.step}"
             )
-        if header.HasField("end_of_push"):
-            self.shard.apply(arrived)
-        elif header.HasField("sum"):
-            self._sum = np.sum([message.tensors["", DATA] for message in arrived.values()], axis=0)
-        elif 0 not in arrived:
-            raise ProtocolError("an assignment takes the value of trainer 0, which has finished")
-        elif (name := header.assign.parameter) in self.shard.plan.held_by(self.shard.server):
-            self.shard.write(name, arrived[0].tensors[name, DATA])
-
-    def _fail(self, reason: str, culprit: int | None = None) -> None:
-        log.error(reason)
-        self.rounds.fail(reason, culprit)
-        self._changed.notify_all()
+        match header.WhichOneof("body"):
+            case "end_of_push":
+                shares = {k: message.header.end_of_push.share for k, message in arrived.items()}
+                if blame := why_skipped(shares):
+                    log.warning("skipping step %d, since %s", shard.step, blame)
+                else:
+                    shard.apply(arrived)
+                shard.step += 1
+                if self.journal:
+                    self.journal.add_step(header.end_of_push.call, shares, shard.trainers)
+            case "assign":
+                if 0 not in arrived:
+                    raise ProtocolError(
+                        "an assignment takes trainer 0's value, but it has finished"
+                    )
+                shard.write(header.assign.parameter, arrived[0].tensors)
+                if self.journal:
+                    self.journal.add_note(header.assign.call, "null", True, assigned=True)
+            case "sum":
+                self._sum = np.sum([m.tensors["", DATA] for m in arrived.values()], axis=0)
+            case _:
+                assert self.journal is not None
+                self.journal.add_note(header.note.call, header.note.json, header.note.finished)

@@ -1,11 +1,13 @@
 """A server's rows of the parameters, and the program that updates them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from headrace.core.backends.base import HostArray
+from headrace.core.checkpoint.journal import merge_weights
 from headrace.core.executor import Executor
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
@@ -23,6 +25,7 @@ class Shard:
         self.server: int = op.attr("server")
         self.trainers: int = op.attr("trainers")
         self.plan = Plan.from_json(op.attr("plan"))
+        self.held = self.plan.held_by(self.server)
         self.step = 0
         self._scope, self._update = scope, Executor().compile(program)
         [self._weights] = op.input("Weights")
@@ -30,10 +33,12 @@ class Shard:
         self._shares = {
             name: [next(shares) for _ in range(self.trainers)] for name in op.attr("parameters")
         }
-        if missing := self.plan.held_by(self.server).keys() - scope.tensors.keys():
+        if missing := self.held.keys() - scope.tensors.keys():
             raise ProtocolError(
                 f"{min(missing)!r} has no value; run the server's startup program first"
             )
+        # The most that a push can hold: each row once, with its number.
+        self.push_bytes = sum(m.nbytes + 8 * len(m) for m in map(self._matrix, self.held))
 
     def read(self, name: str, rows: HostArray | None) -> HostArray:
         """Flat, and without `rows` not a copy. `rows` count within this shard."""
@@ -41,26 +46,43 @@ class Shard:
         if rows is not None:
             if rows.dtype != np.int64:
                 raise ProtocolError(f"the rows wanted of {name!r} are {rows.dtype}")
+            if len(rows) > len(matrix):
+                raise ProtocolError(f"more rows are wanted of {name!r} than it has")
             matrix = matrix.take(checked(f"{name!r} row", len(matrix), None, rows), axis=0)
         return matrix.ravel()
 
-    def write(self, name: str, values: HostArray) -> None:
-        self._scope.tensors[name].set(values.reshape(self._scope.tensors[name].dims))
+    def write(self, name: str, tensors: Mapping[Key, HostArray]) -> None:
+        if name in self.held:
+            stored = self._scope.tensors[name]
+            stored.set(tensors[name, DATA].reshape(stored.dims))
+
+    def check_push(self, push: Message) -> None:
+        """Row numbers are checked as they are fed, which is also before any weight changes."""
+        if not 0 <= (weight := push.header.end_of_push.share.weight) < math.inf:
+            raise ProtocolError(f"a push has the weight {weight}")
+        for name, (share, *_) in self._shares.items():
+            height, *row_shape = share.shape or (0,)
+            data, rows = push.tensors.get((name, DATA)), push.tensors.get((name, ROWS))
+            if data is None or (rows is None) == (share.type is VarType.SELECTED_ROWS):
+                raise ProtocolError(f"a push lacks the gradient of {name!r}, or its rows")
+            size = (height if rows is None else len(rows)) * math.prod(row_shape)
+            if (data.dtype, len(data)) != (share.dtype, size):
+                raise ProtocolError(
+                    f"the gradient of {name!r} is {data.dtype}[{len(data)}], "
+                    f"not {share.dtype}[{size}]"
+                )
 
     def apply(self, pushes: Mapping[int, Message]) -> None:
         """One optimizer step on the trainers' merged gradient. One that has left weighs nothing."""
         weights = np.zeros(self.trainers)
-        for trainer, push in pushes.items():
-            weights[trainer] = push.header.end_of_push.weight
-        if weights.any() and not any(push.header.end_of_push.additive for push in pushes.values()):
-            weights /= weights.sum()
+        factors = merge_weights({k: push.header.end_of_push.share for k, push in pushes.items()})
+        weights[list(factors)] = list(factors.values())
         feed: dict[str, Any] = {self._weights: weights}
         for name, shares in self._shares.items():
             for trainer, share in enumerate(shares):
                 tensors = pushes[trainer].tensors if trainer in pushes else None
                 feed[share.name] = _gradient(name, share, tensors)
         self._update.run(feed, self._scope, self.step)
-        self.step += 1
 
     def _matrix(self, name: str) -> HostArray:
         held = self._scope.find_var(name)
@@ -79,10 +101,6 @@ def _gradient(
         rows, data = (
             np.empty(0, np.int64),
             np.zeros((0 if sparse else height, *row_shape), share.dtype),
-        )
-    elif (name, DATA) not in tensors or sparse != ((name, ROWS) in tensors):
-        raise ProtocolError(
-            f"a push lacks the {'sparse' if sparse else 'dense'} gradient of {name!r}"
         )
     else:
         rows, data = (

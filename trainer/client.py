@@ -1,62 +1,65 @@
 """The trainer's side of the protocol: whole parameters in and out, shards on the wire."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from headrace.core.backends.base import HostArray
-from headrace.core.errors import JobError
+from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.primitives.indices import Index
-from headrace.core.scope import Scope, Stored
 from headrace.core.transpiler.plan import Placement, Plan
 from headrace.proto import service_pb2 as pb
-from headrace.proto.frames import DATA, ROWS, Key
+from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
+from headrace.proto.journal_pb2 import Call, Share, Tally
 from headrace.trainer.connection import Connection
 
 
 class Client:
-    """Calls that all trainers make together are numbered, and servers check that they agree."""
+    """What all trainers do together carries its call, and servers check that they agree."""
 
-    def __init__(self, plan: Plan, rank: int, connections: Sequence[Connection]) -> None:
-        self.plan, self.rank, self.step = plan, rank, 0
-        self._connections = connections
-        self._call, self._calls = pb.Call(), 0
+    def __init__(
+        self,
+        plan: Plan,
+        rank: int,
+        connections: Sequence[Connection],
+        step: int = 0,
+        on_loss: Callable[[PeerLost], None] = lambda error: None,
+    ) -> None:
+        self.plan, self.rank, self.step = plan, rank, step
+        self.call = Call()  # The one in progress.
+        self._connections, self._on_loss = connections, on_loss
+        self._model, self._share = 0, Share()
+        self.tally = Tally()  # As of the last exchange.
         self._left = False
         self._broken: str | None = None
         self._whole: dict[str, HostArray] = {}  # Where each dense parameter is pulled to,
         self._current: set[str] = set()  # and which of those have not changed since.
         self.disconnect = weakref.finalize(self, _close_all, connections)
 
-    def join(
-        self, model: int, trainers: int, digest: str, programs: Iterable[Program] = ()
-    ) -> None:
+    def join(self, request: pb.Join, programs: Iterable[Program] = ()) -> None:
         """`programs` has one for each server, unless the servers were started with theirs."""
+        self._model = request.model
         for connection, main in zip(self._connections, programs, strict=False):
             for name, program in (("main", main), ("startup", main.startup)):
-                connection.add(
-                    0, (name, DATA), np.frombuffer(program.serialize_to_string(), np.uint8)
-                )
-        for server, connection in enumerate(self._connections):
-            connection.send(
-                0,
-                pb.Frame(
-                    join=pb.Join(model=model, server=server, trainers=trainers, digest=digest)
-                ),
-            )
+                serialised = np.frombuffer(program.serialize_to_string(), np.uint8)
+                connection.add(self.step, (name, DATA), serialised)
+        for request.server, connection in enumerate(self._connections):
+            connection.send(self.step, pb.Frame(join=request))
         self._await_all()
 
     @contextmanager
-    def call(self, description: str, needs_all: bool = False) -> Iterator[None]:
-        """A call that raises keeps its number, so a step on a bad batch can be made again."""
+    def stepping(self, share: Share) -> Iterator[None]:
+        """The block runs a step and completes `share`. The marker follows if all has gone well."""
         if self._left:
-            raise JobError(f"this trainer has finished, so it cannot take part in {description}")
-        self._call = pb.Call(number=self._calls, description=description, needs_all=needs_all)
+            raise JobError("this trainer has finished, so it cannot take another step")
+        self._share = share
         yield
-        self._calls += 1
+        self._send_all(pb.Frame(end_of_push=pb.EndOfPush(call=self.call, share=share)))
+        self.step += 1
 
     def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
         """Whole parameters are valid until they next change; rows are the caller's to keep."""
@@ -83,51 +86,52 @@ class Client:
     def end_push(
         self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
     ) -> None:
-        marker = pb.Frame(
-            end_of_push=pb.EndOfPush(call=self._call, weight=weight, additive=additive)
-        )
-        for connection in self._connections:
-            connection.send(self.step, marker)
-        self.step += 1
+        self._share.weight, self._share.additive, self._share.merged_loss = weight, additive, loss
+        self._share.not_finite[:] = not_finite
 
     def all_sum(self, values: HostArray) -> HostArray:
         with self._talking():
-            self._connections[0].send(
-                self.step, pb.Frame(sum=pb.Sum(call=self._call)), [(("", DATA), values)]
-            )
-            return self._connections[0].receive().tensors["", DATA]
+            request = pb.Frame(sum=pb.Sum(call=self.call))
+            self._connections[0].send(self.step, request, [(("", DATA), values)])
+            return self._reply(0).tensors["", DATA]
+
+    def note(self, json: str, finished: bool) -> None:
+        with self._talking():
+            request = pb.Frame(note=pb.Note(call=self.call, json=json, finished=finished))
+            self._connections[0].send(self.step, request)
+            self._reply(0)
 
     def assign(self, name: str, values: HostArray) -> None:
         """Trainer 0's values win."""
-        with self.call(f"assigning to {name!r}"):
-            if self.rank == 0:
-                self.push(name, None, values)
-            self._current.discard(name)
-            for connection in self._connections:
-                connection.send(
-                    self.step, pb.Frame(assign=pb.Assign(call=self._call, parameter=name))
-                )
-            self._fetch([])  # So that a disagreement is reported here, and nothing piles up.
+        if self.rank == 0:
+            self.push(name, None, values)
+        self._current.discard(name)
+        self._send_all(pb.Frame(assign=pb.Assign(call=self.call, parameter=name)))
+        self.catch_up()  # So that a disagreement is reported here, and nothing piles up.
 
-    def leave(self) -> None:
+    def catch_up(self) -> None:
+        """Wait until all that this trainer has sent has taken effect."""
+        self._fetch([])
+
+    def leave(self, exiting: bool = False) -> None:
         """The other trainers go on without this one. It can still read, once they have left too."""
         if not self._left and not self._broken:
             self._left = True
             self._current.clear()
-            for connection in self._connections:
-                connection.send(self.step, pb.Frame(leave=pb.Leave()))
+            self._send_all(pb.Frame(leave=pb.Leave(exiting=exiting)))
             self._await_all()
 
     def abandon(self, reason: str) -> None:
-        """Drop the streams, which ends the job for every trainer."""
-        self._broken = self._broken or reason
-        self.disconnect()
+        """End the training for every trainer."""
+        if not self._broken:
+            self._broken = reason
+            for connection in () if self._left else self._connections:
+                connection.abandon(self._model, reason)
+            self.disconnect()
 
-    def expose(self, scope: Scope) -> None:
-        """Make the scope's parameters stand for those on the servers."""
-        scope.tensors.update(
-            {name: _RemoteTensor(self, p) for name, p in self.plan.placements.items()}
-        )
+    def read(self, name: str) -> HostArray:
+        value = self.pull([(name, None)])[0]
+        return value.copy() if value is self._whole.get(name) else value
 
     def _target(self, name: str, rows: Index | None) -> HostArray:
         placement = self.plan.placements[name]
@@ -161,7 +165,7 @@ class Client:
         def destination(key: Key, dtype: np.dtype[Any], size: int) -> HostArray | None:
             return requests[key[1]].window(server)
 
-        reply = self._connections[server].receive(destination)
+        reply = self._reply(server, destination)
         for k, request in enumerate(requests):
             if request.window(server) is None:
                 width, part = request.placement.width, request.parts[server][1]
@@ -169,10 +173,21 @@ class Client:
                     request.placement.name, k
                 ].reshape(-1, width)
 
-    def _await_all(self) -> None:
+    def _send_all(self, body: pb.Frame) -> None:
         with self._talking():
             for connection in self._connections:
-                connection.receive()
+                connection.send(self.step, body)
+
+    def _await_all(self) -> None:
+        with self._talking():
+            for server in range(self.plan.servers):
+                self._reply(server)
+
+    def _reply(self, server: int, destination: Destination = lambda *_: None) -> Message:
+        reply = self._connections[server].receive(destination)
+        if server == 0:
+            self.tally = reply.header.reply.tally
+        return reply
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -182,6 +197,8 @@ class Client:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, PeerLost):
+                self._on_loss(error)
             self.abandon(str(error) or "an exchange with the servers was interrupted")
             raise
 
@@ -221,18 +238,6 @@ class _Request:
         if isinstance(part, slice) and part.step == 1:
             return self.result[part.start * width : part.stop * width]
         return None
-
-
-class _RemoteTensor(Stored):
-    def __init__(self, client: Client, placement: Placement) -> None:
-        super().__init__(placement.name, placement.shape, np.dtype(placement.dtype))
-        self._client = client
-
-    def read(self) -> HostArray:
-        return self._client.pull([(self.name, None)])[0].copy()
-
-    def write(self, values: HostArray) -> None:
-        self._client.assign(self.name, values)
 
 
 def _close_all(connections: Iterable[Connection]) -> None:

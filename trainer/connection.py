@@ -2,28 +2,38 @@
 
 import queue
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import grpc
 
 from headrace.core.backends.base import HostArray
-from headrace.core.errors import JobError
+from headrace.core.credentials import Credentials
+from headrace.core.errors import JobError, PeerLost
+from headrace.core.job import Control
+from headrace.core.rpc import as_job_error
+from headrace.proto import service_pb2 as pb
 from headrace.proto import transport
 from headrace.proto.frames import Destination, Encoder, Key, Message, read_message
-from headrace.proto.service_pb2 import Frame
 
 CONNECT_SECONDS = 120
+_ADMIN = pb.DESCRIPTOR.services_by_name["Admin"]
 
 
 class Connection:
     def __init__(
-        self, server: int, endpoint: str, token: str, generation: int, trainer: int
+        self, server: int, endpoint: str, credentials: Credentials, control: Control, trainer: int
     ) -> None:
-        self._name = f"server {server} at {endpoint}"
-        self._generation, self._trainer = generation, trainer
+        self._name, self._control, self._trainer = (
+            f"server {server} at {endpoint}",
+            control,
+            trainer,
+        )
         self._encoder: Encoder | None = None
+        self._sent = 0
         # Every step waits for a reply, so this holds at most one step's gradients.
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._channel = transport.open_channel(endpoint)
+        self._metadata = transport.metadata(credentials)
+        self._channel = transport.open_channel(endpoint, credentials, control.lease_seconds)
         try:
             grpc.channel_ready_future(self._channel).result(CONNECT_SECONDS)
         except grpc.FutureTimeoutError:
@@ -34,7 +44,7 @@ class Connection:
         exchange: grpc.StreamStreamMultiCallable[bytes, bytes]
         exchange = self._channel.stream_stream(transport.EXCHANGE)
         self._replies: Iterator[bytes] = exchange(
-            iter(self._outbox.get, None), metadata=transport.credentials(token)
+            iter(self._outbox.get, None), metadata=self._metadata
         )
 
     def add(self, step: int, key: Key, tensor: HostArray) -> None:
@@ -42,27 +52,40 @@ class Connection:
         for frame in self._open(step).add(key, tensor):
             self._outbox.put(frame)
 
-    def send(self, step: int, body: Frame, tensors: Iterable[tuple[Key, HostArray]] = ()) -> None:
+    def send(
+        self, step: int, body: pb.Frame, tensors: Iterable[tuple[Key, HostArray]] = ()
+    ) -> None:
         for key, tensor in tensors:
             self.add(step, key, tensor)
         self._outbox.put(self._open(step).finish(body))
         self._encoder = None
+        self._sent += 1
 
-    def receive(self, destination: Destination = lambda *_: None) -> Message:
+    def receive(self, destination: Destination) -> Message:
         try:
             if message := read_message(self._replies, destination):
                 return message
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.ABORTED:
-                raise JobError(error.details()) from None
-            verb = "is gone" if error.code() is grpc.StatusCode.UNAVAILABLE else "ended the stream"
-            raise JobError(f"{self._name} {verb}: {error.details()}") from None
-        raise JobError(f"{self._name} ended the stream")
+            raise as_job_error(error, self._name) from None
+        raise PeerLost(f"{self._name} ended the stream")
+
+    def abandon(self, model: int, reason: str) -> None:
+        """Say why the stream is about to close, or the job would take it for a crash."""
+        request = pb.AbandonRequest(
+            model=model,
+            trainer=self._trainer,
+            generation=self._control.generation,
+            reason=reason[:1000].encode(errors="replace").decode(),
+        )
+        with suppress(grpc.RpcError):
+            call = transport.unary_method(self._channel, _ADMIN, "Abandon")
+            call(request, self._control.lease_seconds, self._metadata)
 
     def close(self) -> None:
         self._outbox.put(None)
         self._channel.close()
 
     def _open(self, step: int) -> Encoder:
-        self._encoder = self._encoder or Encoder(self._generation, step, self._trainer)
+        if self._encoder is None:
+            self._encoder = Encoder(self._control.generation, step, self._trainer, self._sent)
         return self._encoder

@@ -11,6 +11,7 @@ from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable
 from headrace.core.primitives.indices import Index
 from headrace.core.tensors import LoDTensor
+from headrace.trainer.batches import checksum
 
 
 class Samples:
@@ -37,6 +38,9 @@ class Samples:
 
     def __len__(self) -> int:
         return self._size
+
+    def checksum(self) -> int:
+        return checksum(self._columns)
 
     def shares(
         self, order: Index, batch_size: int, rank: int, trainers: int

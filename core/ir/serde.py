@@ -14,6 +14,7 @@ from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType, as_dtype, as_shape
 from headrace.proto import program_pb2 as pb
 
+MOST_NESTED, MOST_AXES = 32, 32
 _FLAGS = ("lod_level", "persistable", "is_data", "stop_gradient", "rows_of")
 _LISTS = (AttrType.BOOLS, AttrType.INTS, AttrType.FLOATS, AttrType.STRINGS)
 
@@ -33,9 +34,13 @@ def to_proto(program: Program) -> pb.Program:
 def from_proto(message: pb.Program) -> Program:
     program = Program()
     program.random_seed = message.random_seed
+    depths = [0]
     for idx, block in enumerate(message.blocks[1:], 1):
         if not 0 <= block.parent < idx:
             raise ValueError(f"block {idx} has block {block.parent} as its parent")
+        depths.append(depths[block.parent] + 1)
+        if depths[-1] > MOST_NESTED:
+            raise ValueError(f"its blocks are nested more than {MOST_NESTED} deep")
         program.create_block(program.block(block.parent))
     for target, source in zip(program.blocks, message.blocks, strict=True):
         target.vars = {v.name: _variable_from_proto(target, v) for v in source.variables}
@@ -77,6 +82,8 @@ def _variable_to_proto(variable: Variable) -> pb.Variable:
 
 
 def _variable_from_proto(block: Block, message: pb.Variable) -> Variable:
+    if max(len(message.shape.values), message.lod_level) > MOST_AXES:
+        raise ValueError(f"{message.name!r} has more than {MOST_AXES} axes or LoD levels")
     fields: dict[str, Any] = {flag: getattr(message, flag) for flag in _FLAGS}
     fields |= {
         "shape": as_shape(message.shape.values) if message.HasField("shape") else None,

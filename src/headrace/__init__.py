@@ -1,10 +1,12 @@
 """Headrace: distributed training with parameter servers."""
 
+import sys
+
 from headrace.core import initializer, layers, optimizer
 from headrace.core.backends import CPUPlace, CUDAPlace
 from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
-from headrace.core.errors import JobError, ProgramError
+from headrace.core.errors import CheckpointError, JobError, ProgramError
 from headrace.core.feeding import DataFeeder
 from headrace.core.ir import unique_name
 from headrace.core.ir.attributes import AttrType
@@ -15,10 +17,12 @@ from headrace.core.ir.variable import Parameter, Variable, VarType
 from headrace.core.param_attr import ParamAttr
 from headrace.core.parameters import Parameters
 from headrace.core.scope import Scope, global_scope, scope_guard
+from headrace.core.stacks import offer_stacks
 from headrace.core.tensors import LoDTensor, SelectedRows, create_lod_tensor
 from headrace.core.transpiler.api import DistributeTranspiler, DistributeTranspilerConfig
 from headrace.deploy.executor import Executor
 from headrace.trainer import metrics
+from headrace.trainer.batches import load_batch
 from headrace.trainer.trainer import Trainer
 
 __version__ = "0.1.0.dev0"
@@ -28,6 +32,7 @@ __all__ = [
     "Block",
     "CPUPlace",
     "CUDAPlace",
+    "CheckpointError",
     "DataFeeder",
     "DeviceError",
     "DistributeTranspiler",
@@ -54,9 +59,17 @@ __all__ = [
     "gradients",
     "initializer",
     "layers",
+    "load_batch",
     "metrics",
     "optimizer",
     "program_guard",
     "scope_guard",
     "unique_name",
 ]
+
+# So that `from headrace.optimizer import Adam` works, as it does in Fluid.
+for _name in __all__:
+    if isinstance(globals()[_name], type(sys)):
+        sys.modules[f"{__name__}.{_name}"] = globals()[_name]
+
+offer_stacks()

@@ -86,7 +86,7 @@ def test_ranks_that_make_different_calls_get_an_error_that_names_both(tmp_path):
     """
     job = run(tmp_path, script, trainers=2)
     assert job.code == 1
-    assert re.search(r"trainer 0 .*fit\(20 samples.*trainer 1 .*fit\(21 samples", job.stderr)
+    assert re.search(r"trainer 0 .*fit\(.*samples=20.*trainer 1 .*fit\(.*samples=21", job.stderr)
 
 
 def test_ranks_that_build_different_models_get_an_error_that_names_both(tmp_path):

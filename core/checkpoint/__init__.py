@@ -1,0 +1,1 @@
+"""Checkpoints: their files, and the journal of what the script had done by then."""

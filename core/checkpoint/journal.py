@@ -1,0 +1,126 @@
+"""The journal: each collective call that the script has made, with its result.
+
+Server 0 keeps it, or the one process of local mode. It is saved with the weights, so a script that
+starts again can be given the results of the calls that those weights already reflect.
+"""
+
+from collections.abc import Mapping
+
+from headrace.core.errors import JobError
+from headrace.proto import journal_pb2 as pb
+
+MOST_SKIPPED_IN_A_ROW = 10
+_SAME_DATA = (
+    "every trainer gives step the same data, so the job is no faster than one of them; "
+    "give each its share, by trainer.rank and trainer.world_size, or use fit"
+)
+
+
+class Journal:
+    def __init__(self, message: pb.Journal) -> None:
+        self.message = message
+        self.entries = 0  # How many times it has been added to,
+        self.changed = False  # and whether by anything that changes the weights.
+
+    @property
+    def step(self) -> int:
+        return self.message.records[-1].step if self.message.records else self.message.first_step
+
+    @property
+    def tally(self) -> pb.Tally:
+        return self.message.records[-1].tally if self.message.records else pb.Tally()
+
+    @property
+    def diverged(self) -> bool:
+        return self.message.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW
+
+    def add_step(self, call: pb.Call, shares: Mapping[int, pb.Share], trainers: int) -> None:
+        """Raises once too many steps in a row have been skipped."""
+        blame = why_skipped(shares)
+        if call.name == "step":
+            record = self._run_of_steps(call, trainers, fresh=bool(blame))
+            record.steps += 1
+            for trainer in range(trainers):
+                share = shares.get(trainer, _ABSENT)
+                record.losses.append(share.loss)
+                record.samples.append(share.samples)
+                record.checksums.append(share.checksum)
+            if len(shares) > 1 and len({s.checksum or -k - 1 for k, s in shares.items()}) == 1:
+                record.tally.notice = _SAME_DATA
+        else:
+            record = self._record(call)
+            record.tally.steps += 1
+            if not blame:
+                samples, weights = sum(s.samples for s in shares.values()), merge_weights(shares)
+                record.tally.samples += samples
+                loss = sum(weight * shares[k].merged_loss for k, weight in weights.items())
+                record.tally.loss += samples * loss
+        if blame:
+            record.tally.skipped += 1
+            record.tally.notice = f"step {record.step} was skipped, since {blame}"
+        record.step += 1
+        record.changed_weights = self.changed = True
+        self.message.skipped_in_a_row = self.message.skipped_in_a_row + 1 if blame else 0
+        self.entries += 1
+        if self.diverged:
+            raise JobError(
+                f"{MOST_SKIPPED_IN_A_ROW} steps in a row were skipped, so training stops; check "
+                f"the data and the learning rate. The last: {record.tally.notice}"
+            )
+
+    def add_note(self, call: pb.Call, note: str, finished: bool, assigned: bool = False) -> None:
+        record = self._record(call)
+        record.note, record.finished = note, finished
+        record.changed_weights |= assigned
+        self.changed |= assigned
+        record.tally.CopyFrom(_emptied(record.tally))
+        self.entries += 1
+
+    def _record(self, call: pb.Call) -> pb.Record:
+        """The call's record. A script that was edited may go back over calls that only read."""
+        records = self.message.records
+        while records and records[-1].call.number >= call.number:
+            last = records[-1]
+            if (last.call.number, last.call.name) == (call.number, call.name):
+                last.call.CopyFrom(call)
+                last.finished = False
+                return last
+            del records[-1]
+        return records.add(call=call, step=self.step, tally=_emptied(self.tally))
+
+    def _run_of_steps(self, call: pb.Call, trainers: int, fresh: bool) -> pb.Record:
+        """Only the first step of a run may be a skipped one, so its count holds for all."""
+        last = self.message.records[-1] if self.message.records else pb.Record()
+        if fresh or (last.trainers, last.call.number + last.steps) != (trainers, call.number):
+            last = self._record(call)
+            last.trainers, last.finished = trainers, True
+        return last
+
+
+def merge_weights(shares: Mapping[int, pb.Share]) -> dict[int, float]:
+    """The factor on each trainer's gradient, and loss, in those of the whole batch."""
+    total = sum(share.weight for share in shares.values())
+    divisor = 1 if not total or any(share.additive for share in shares.values()) else total
+    return {trainer: share.weight / divisor for trainer, share in shares.items()}
+
+
+def why_skipped(shares: Mapping[int, pb.Share]) -> str:
+    """Empty for a step that is applied. Every shard sees the same shares, and so decides alike."""
+    return "; ".join(
+        f"trainer {trainer}'s gradient of {', '.join(map(repr, share.not_finite[:5]))}"
+        f"{' and others' * (len(share.not_finite) > 5)} was not finite"
+        for trainer, share in shares.items()
+        if share.not_finite
+    )
+
+
+def described(call: pb.Call) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in sorted(call.arguments.items()))
+    return f"{call.name}({arguments})" if arguments else call.name
+
+
+def _emptied(tally: pb.Tally) -> pb.Tally:
+    return pb.Tally(skipped=tally.skipped, notice=tally.notice)
+
+
+_ABSENT = pb.Share(loss=float("nan"))  # That of a trainer which has left.

@@ -1,0 +1,44 @@
+"""What `headrace launch` was asked to do on this host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.core.credentials import Credentials
+from headrace.core.job import KEEP_CHECKPOINTS, LEASE_SECONDS, JobFolder
+from headrace.proto.endpoints import LOOPBACK, is_loopback, parsed
+
+MAX_RESTARTS = 10
+JOIN_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of the job as a whole are taken from node 0."""
+
+    script: Sequence[str]
+    folder: JobFolder
+    trainers: int = 1
+    pservers: int = 1
+    nodes: int = 1
+    node: int = 0
+    master: str | None = None
+    host: str | None = None  # Where others reach this host's servers.
+    insecure: bool = False
+    credentials_dir: Path | None = None
+    checkpoint_seconds: float | None = None
+    keep_checkpoints: int = KEEP_CHECKPOINTS
+    max_restarts: int = MAX_RESTARTS
+    lease_seconds: float = LEASE_SECONDS
+    stall_timeout: float | None = None
+    join_seconds: float = JOIN_SECONDS
+
+    @property
+    def master_host(self) -> str:
+        return parsed(self.master)[0] if self.master else LOOPBACK
+
+    @property
+    def credentials(self) -> Credentials:
+        on_loopback = all(map(is_loopback, (self.master_host, self.host or LOOPBACK)))
+        token_file = (self.credentials_dir or self.folder.path) / "token"
+        return Credentials(token_file, tls=not (on_loopback or self.insecure))

@@ -1,0 +1,68 @@
+"""Where training starts: at its job's last checkpoint, at another job's, or from nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from headrace.core.checkpoint.model import check_resumable
+from headrace.core.checkpoint.reading import Checkpoint
+from headrace.core.checkpoint.store import Store, find_checkpoint
+from headrace.core.checkpoint.warm_start import match
+from headrace.proto.checkpoint_pb2 import Manifest
+from headrace.proto.journal_pb2 import Journal
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    path: Path
+    skip: Sequence[str]
+    rename: Mapping[str, str]
+    grow: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Start:
+    past: Journal = field(default_factory=Journal)  # What the script has already done.
+    checkpoint: Checkpoint | None = None
+    names: dict[str, str] | None = None  # What a warm start loads, and from which names.
+    news: Sequence[str] = ()
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.checkpoint if self.names is None else None
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+
+def choose_start(
+    store: Store | None, now: Manifest, warm: WarmStart | None, link: Path | None = None
+) -> Start:
+    """`link` is where the first of several trainers puts the warm start that all then take."""
+    if store and (saved := store.whole()):
+        checkpoint = Checkpoint(saved[-1])
+        check_resumable(checkpoint, now.model)
+        news = [f"resuming at step {checkpoint.manifest.step} from {checkpoint.path}"]
+        before = checkpoint.manifest.environment
+        if changes := [
+            f"{name} {before.get(name)} is now {value}"
+            for name, value in sorted(now.environment.items())
+            if before.get(name) != value
+        ]:
+            news.append(f"results may be rounded differently from here on: {', '.join(changes)}")
+        return Start(checkpoint.journal(), checkpoint, news=news)
+    if warm is None:
+        return Start()
+
+    if link is None:
+        checkpoint = find_checkpoint(warm.path)
+    else:
+        if not link.is_symlink():
+            with suppress(FileExistsError):
+                link.symlink_to(find_checkpoint(warm.path).path.resolve())
+        checkpoint = Checkpoint(link.readlink())
+    found = match(checkpoint, now.model, warm.skip, warm.rename, warm.grow)
+    past = Journal(first_step=checkpoint.manifest.step)
+    return Start(past, checkpoint, found.names, [found.report])
