@@ -1,6 +1,7 @@
 """These tests run on a stand-in for CuPy. With HEADRACE_TEST_GPU=1 they run on the real GPU."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -8,17 +9,20 @@ import pytest
 import headrace as hr
 from headrace.core.backends.cuda import discovery
 
+from gpu import nvrtc
+from gpu.stand_in import cupy, native
+from gpu.tools import needed, require
+
 ON_HARDWARE = os.environ.get("HEADRACE_TEST_GPU") == "1"
-collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # CUDA's compiler is for Linux.
 
 
 @pytest.fixture
-def machine(monkeypatch, every_kernel_compiles):
+def machine(monkeypatch, request):
     """The stand-in, with two GPUs."""
     if ON_HARDWARE:
         pytest.skip("only the stand-in can tell this")
-    from gpu.stand_in import cupy
-
+    require(sys.platform == "linux" and shutil.which("g++"), "Linux and g++")
+    request.getfixturevalue("every_kernel_compiles")
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(discovery, "gpu_count", lambda: 2)
     for setting in ("eager", "largest_allocation"):
@@ -38,9 +42,7 @@ def place(request):
 @pytest.fixture(scope="module")
 def every_kernel_compiles():
     """After a module's tests, NVRTC must make a cubin of each new kernel that they used."""
-    from gpu import nvrtc
-    from gpu.stand_in import cupy, native
-
+    needed("cuda.bindings.nvrtc")
     known = set(cupy.machine.sources)
     yield
     if fresh := {name: code for name, code in cupy.machine.sources.items() if name not in known}:
@@ -49,10 +51,8 @@ def every_kernel_compiles():
 
 
 @pytest.fixture
-def child_environment():
+def child_environment(place):
     """What gives a child process the same kind of GPU."""
-    from gpu.stand_in import native
-
     tests = native.HERE.parents[1]
     folders = [*([] if ON_HARDWARE else [native.HERE]), tests, os.environ.get("PYTHONPATH", "")]
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, map(str, folders)))}

@@ -1,12 +1,13 @@
 """NVIDIA's own compiler, which needs no GPU."""
 
-from cuda.bindings import nvrtc
+from gpu.tools import needed
 
 # What CuPy gives it for a RawKernel, on an H100.
 _OPTIONS = [b"--std=c++17", b"-ftz=true", b"--device-as-default-execution-space", b"-arch=sm_90"]
 
 
 def cubin(source):
+    nvrtc = needed("cuda.bindings.nvrtc")
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
     try:
         [failed] = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)
@@ -25,5 +26,5 @@ def _read(program, size, fill):
 
 def _checked(reply):
     status, *results = reply
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, status
+    assert not status, status
     return results

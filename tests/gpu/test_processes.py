@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
+from headrace.core.backends.cuda import discovery
 
-from support.jobs import run
+from gpu.tools import needed
+from support.jobs import Job, run
 
 ROOT = Path(__file__).parents[2]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -26,14 +28,23 @@ def test_two_gpu_trainers_and_two_servers_end_with_the_weights_that_fluid_gave(
 
         for name in MODELS:
             check(name, device=None)
-        report("cupy" in sys.modules)
+        report(("cupy" in sys.modules, os.environ["CUDA_VISIBLE_DEVICES"]))
+        pause("trained")
     """
-    job = run(tmp_path, script, trainers=2, pservers=2, env=child_environment)
-    assert job.results() == [True, True]
+    with Job(tmp_path, script, trainers=2, pservers=2, env=child_environment) as job:
+        job.reach("trained")
+        for server in (job.process("pserver", rank) for rank in range(2)):
+            assert server.environ()["CUDA_VISIBLE_DEVICES"] == ""
+            assert not any("libcuda" in region.path for region in server.memory_maps())
+        job.resume("trained")
+        used_cupy, gpus = zip(*job.wait().results(), strict=True)
+    assert used_cupy == (True, True)
+    assert len(set(gpus)) == min(discovery.gpu_count(), 2)
     assert "on cuda:0" in job.stderr
 
 
 def test_the_stand_in_imitates_only_what_the_real_cupy_has(tmp_path):
+    needed("cupy")
     job = run(tmp_path, Path(__file__).with_name("against_cupy.py"), env=NO_GPU)
     assert job.code == 0, job.stderr
 

@@ -5,6 +5,7 @@ import pytest
 
 import headrace as hr
 from headrace import layers
+from headrace.core.backends.cuda import transfers
 
 from conformance.check import check
 from conformance.models import MODELS, batches
@@ -84,3 +85,43 @@ def test_an_lstm_takes_no_more_launches_for_longer_sequences(place, machine):
     short, long = (counted_step("dynamic_rnn_lstm", place, machine, n) for n in (1, 3))
     assert short == long
     assert short["launches"] + short["matmuls"] + short["uploads"] <= 80
+
+
+def bag_trainer(place, **options):
+    with hr.program_guard(hr.Program(), hr.Program()), hr.unique_name.guard():
+        loss = training_cases.mean(*training_cases.inputs())
+    return hr.Trainer(loss, training_cases.OPTIMIZERS["adam"], device=place, **options)
+
+
+def test_fit_does_not_wait_for_each_step(place, machine, monkeypatch):
+    monkeypatch.setattr(transfers, "_RUNS_AHEAD", 100)  # The stand-in never catches up by itself.
+    seen, end_run = [], transfers.Transfers.end_run
+
+    def counting(self):
+        end_run(self)
+        seen.append(machine.counts["waits"])
+
+    with bag_trainer(place) as trainer:
+        monkeypatch.setattr(transfers.Transfers, "end_run", counting)
+        trainer.fit(training_cases.samples(24), batch_size=4)
+    assert seen == seen[:1] * 6
+
+
+def test_a_step_with_a_gradient_that_is_not_finite_changes_nothing(place):
+    loss = layers.mean(layers.square(layers.fc(layers.data("x", [2]), 1)))
+    with hr.Trainer(loss, hr.optimizer.Adam(), device=place) as trainer:
+        before = dict(trainer.parameters)
+        trainer.step({"x": [[1.0, 1e30]]})
+        assert trainer.skipped_steps == 1
+        np.testing.assert_equal(dict(trainer.parameters), before)
+
+
+def test_a_job_that_resumes_from_a_checkpoint_ends_with_the_same_bits(place, tmp_path, capsys):
+    data, ends = training_cases.samples(8), []
+    for fits, job_dir in [(2, None), (1, tmp_path), (2, tmp_path)]:
+        with bag_trainer(place, job_dir=job_dir) as trainer:
+            for _ in range(fits):
+                trainer.fit(data, batch_size=4)
+            ends.append([x.tobytes() for x in trainer.parameters.values()])
+    assert ends[0] == ends[2] != ends[1]
+    assert "resum" in capsys.readouterr().err.lower()
