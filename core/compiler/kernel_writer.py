@@ -64,6 +64,16 @@ class _Writer:
             self.locals[value] = self.per_element(load) if across else self.per_row(load)
         return self.locals[value]
 
+    def strided(self, value: Value, strides: Sequence[Dim]) -> str:
+        terms = []
+        for axis, size in enumerate(self.domain[: self._split]):
+            if size != 1:
+                rows = self.number(product(self.domain[axis + 1 : self._split]))
+                terms.append(f"i // {rows} % {self.number(size)} * {self.number(strides[axis])}")
+        step = "j" if strides[-1] == 1 else f"j * {self.number(strides[-1])}"
+        load = f"{self.array(value)}[{self.per_row(' + '.join(terms) or '0')} + {step}]"
+        return load + (" != 0" if value.dtype == "bool" else "")
+
     def number(self, value: Dim) -> str:
         return self._argument("n", as_value(value))
 
@@ -100,7 +110,7 @@ class _Writer:
         inputs = [self._axes(x) for node in nodes for x in node.aligned() if x.kind is Kind.TENSOR]
         return next(
             split
-            for split in range(len(self.domain) + 1)
+            for split in range(max(node.row_axes for node in nodes), len(self.domain) + 1)
             if all(len({v for axis, v in axes.items() if axis >= split}) < 2 for axes in inputs)
         )
 

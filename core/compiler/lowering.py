@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from headrace.core.errors import RuleError, Site
 from headrace.core.graph.nodes import Graph, Node, building, emit, emitted, on_behalf_of, record
 from headrace.core.graph.rewrite import ancestors
-from headrace.core.graph.values import Kind, Rows, Value, number, opaque, tensor
+from headrace.core.graph.values import Kind, Rows, Value, as_value, number, opaque, tensor
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable
@@ -56,7 +57,10 @@ class Lowering:
 
     def __init__(self, program: Program) -> None:
         self.seed, self.step, self.link = number(), number(), opaque()
-        self.key = RandomKey(self.seed, apply("mix", full(self.step, "int64"), 0))
+        moment = apply("mix", full(self.step, "int64"), 0)
+        in_job = any(op.type == "recv" for op in program.global_block().ops)
+        trainer = host(_rank, [self.link], number()) if in_job else as_value(0)
+        self.key = RandomKey(self.seed, moment, trainer)
         self.feeds: dict[Variable, list[Value]] = {}
         self.states: dict[Variable, Value] = {}
         self.watched: set[Variable] = set()  # Variables that a gradient is taken at or stops at.
@@ -133,7 +137,7 @@ class Lowering:
     def in_loop(self, step: Value) -> Iterator[None]:
         """What the body writes is forgotten on the way out, and its random numbers are its own."""
         saved = self._current.copy(), self.key
-        self.key = RandomKey(self.seed, apply("mix", self.key.moment, step))
+        self.key = replace(self.key, moment=apply("mix", self.key.moment, step))
         yield
         self._current, self.key = saved
 
@@ -186,6 +190,10 @@ class Lowering:
                 )
             self.states[variable] = tensor(variable.dtype.name, *variable.shape)
         return self.states[variable]
+
+
+def _rank(link: Any) -> int:
+    return int(link.rank)
 
 
 def _standing_for(new: Traced, old: Traced) -> Traced:

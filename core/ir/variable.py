@@ -57,6 +57,12 @@ class Variable:
     __sub__, __rsub__ = _operator("elementwise_sub"), _operator("elementwise_sub", True)
     __mul__, __rmul__ = _operator("elementwise_mul"), _operator("elementwise_mul", True)
     __truediv__, __rtruediv__ = _operator("elementwise_div"), _operator("elementwise_div", True)
+    __floordiv__ = _operator("elementwise_floordiv")
+    __rfloordiv__ = _operator("elementwise_floordiv", True)
+    __mod__, __rmod__ = _operator("elementwise_mod"), _operator("elementwise_mod", True)
+    __pow__, __rpow__ = _operator("elementwise_pow"), _operator("elementwise_pow", True)
+    __matmul__ = _operator("matmul")
+    __iter__ = None  # Python would otherwise iterate by indexing, and a batch has no known end.
     __lt__, __le__ = _operator("less_than"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
 
@@ -67,6 +73,16 @@ class Variable:
 
     def __neg__(self) -> Variable:
         return self * -1
+
+    def __getitem__(self, key: Any) -> Variable:
+        from headrace.core.layers.indexing import item
+
+        return item(self, key)
+
+    def astype(self, dtype: DTypeLike) -> Variable:
+        from headrace.core.layers.tensor import cast
+
+        return cast(self, dtype)
 
     def __bool__(self) -> bool:
         raise TypeError(

@@ -1,8 +1,11 @@
-"""Elementwise layers and reductions."""
+"""Elementwise layers and products."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Protocol
+
+import numpy as np
 
 from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import activated, call, variable
@@ -24,20 +27,12 @@ class _Binary(Protocol):
 
 
 class _Comparison(Protocol):
-    def __call__(self, x: Variable, y: Variable, *, cond: Variable | None = None) -> Variable: ...
+    def __call__(self, x: Variable, y: Variable, cond: Variable | None = None) -> Variable: ...
 
 
 class _Logical(Protocol):
-    def __call__(self, x: Variable, y: Variable, out: Variable | None = None) -> Variable: ...
-
-
-class _Reduction(Protocol):
     def __call__(
-        self,
-        input: Variable,
-        dim: int | Sequence[int] | None = None,
-        keep_dim: bool = False,
-        name: str | None = None,
+        self, x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
     ) -> Variable: ...
 
 
@@ -58,72 +53,92 @@ def _binary(op_type: str) -> _Binary:
 
 
 def _comparison(op_type: str) -> _Comparison:
-    def layer(x: Variable, y: Variable, *, cond: Variable | None = None) -> Variable:
+    def layer(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
         return call(op_type, x, y, out=cond)
 
     return layer
 
 
 def _logical(op_type: str) -> _Logical:
-    def layer(x: Variable, y: Variable, out: Variable | None = None) -> Variable:
-        return call(op_type, x, y, out=out)
-
-    return layer
-
-
-def _reduction(op_type: str) -> _Reduction:
     def layer(
-        input: Variable,
-        dim: int | Sequence[int] | None = None,
-        keep_dim: bool = False,
-        name: str | None = None,
+        x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
     ) -> Variable:
-        axes = [dim] if isinstance(dim, Integral) else dim
-        return call(op_type, input, dim=axes, keep_dim=keep_dim, name=name)
+        return call(op_type, x, y, out=out, name=name)
 
     return layer
 
 
 relu, sigmoid, tanh, softplus = map(_unary, ("relu", "sigmoid", "tanh", "softplus"))
 exp, log, sqrt, abs, square = map(_unary, ("exp", "log", "sqrt", "abs", "square"))
-log_softmax, mean = map(_unary, ("log_softmax", "mean"))
+sin, cos, asin, acos, atan = map(_unary, ("sin", "cos", "asin", "acos", "atan"))
+floor, ceil, round, sign = map(_unary, ("floor", "ceil", "round", "sign"))
+log1p, erf, reciprocal, rsqrt = map(_unary, ("log1p", "erf", "reciprocal", "rsqrt"))
+logsigmoid, softsign, tanh_shrink = map(_unary, ("logsigmoid", "softsign", "tanh_shrink"))
+elementwise_mod, elementwise_pow = map(_binary, ("elementwise_mod", "elementwise_pow"))
+elementwise_floordiv = _binary("elementwise_floordiv")
 elementwise_add, elementwise_sub = map(_binary, ("elementwise_add", "elementwise_sub"))
 elementwise_mul, elementwise_div = map(_binary, ("elementwise_mul", "elementwise_div"))
 elementwise_max, elementwise_min = map(_binary, ("elementwise_max", "elementwise_min"))
-less_than, less_equal = map(_comparison, ("less_than", "less_equal"))
+less_equal = _comparison("less_equal")
 greater_than, greater_equal = map(_comparison, ("greater_than", "greater_equal"))
 equal, not_equal = map(_comparison, ("equal", "not_equal"))
-logical_and, logical_or = map(_logical, ("logical_and", "logical_or"))
-reduce_sum, reduce_mean = map(_reduction, ("reduce_sum", "reduce_mean"))
+logical_and, logical_or, logical_xor = map(_logical, ("logical_and", "logical_or", "logical_xor"))
 
 
-def logical_not(x: Variable, out: Variable | None = None) -> Variable:
-    return call("logical_not", x, out=out)
+def less_than(
+    x: Variable, y: Variable, force_cpu: bool | None = None, cond: Variable | None = None
+) -> Variable:
+    if isinstance(force_cpu, Variable):
+        raise TypeError("the third argument of less_than is force_cpu; write cond=")
+    return call("less_than", x, y, out=cond)
 
 
-def softmax(input: Variable, *, name: str | None = None) -> Variable:
-    """Over the last axis."""
-    return call("softmax", input, name=name)
+def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
+    return call("logical_not", x, out=out, name=name)
 
 
-def leaky_relu(x: Variable, alpha: float = 0.02, name: str | None = None) -> Variable:
-    return call("leaky_relu", x, alpha=alpha, name=name)
+def pow(x: Variable, factor: float | Variable = 1.0, name: str | None = None) -> Variable:
+    if isinstance(factor, Variable):
+        return elementwise_pow(x, factor, name=name)
+    return call("pow", x, factor=factor, name=name)
+
+
+def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
+    return call("clip", x, min=min, max=max, name=name)
+
+
+def clamp(
+    input: Variable,
+    min: float | None = None,
+    max: float | None = None,
+    output: Variable | None = None,
+    name: str | None = None,
+) -> Variable:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return call("clip", input, min=low, max=high, out=output, name=name)
 
 
 def scale(
     x: Variable,
-    scale: float = 1.0,
+    scale: float | Variable = 1.0,
     bias: float = 0.0,
     bias_after_scale: bool = True,
     act: str | None = None,
     name: str | None = None,
 ) -> Variable:
+    if isinstance(scale, Variable):
+        return activated(x * scale + bias if bias_after_scale else (x + bias) * scale, act)
     scaled = call("scale", x, scale=scale, bias=bias, bias_after_scale=bias_after_scale, name=name)
     return activated(scaled, act)
 
 
 def sums(input: Sequence[Variable], out: Variable | None = None) -> Variable:
     return call("sum", list(input), out=out)
+
+
+def sum(x: Variable | Sequence[Variable]) -> Variable:
+    """Of several tensors, element by element. `reduce_sum` adds up the elements of one."""
+    return sums([x] if isinstance(x, Variable) else x)
 
 
 def mul(
@@ -139,12 +154,48 @@ def mul(
     )
 
 
+def matmul(
+    x: Variable,
+    y: Variable,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    name: str | None = None,
+) -> Variable:
+    """The matrix product over the last two axes. The other axes broadcast."""
+    return call(
+        "matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y, alpha=alpha, name=name
+    )
+
+
+def bmm(x: Variable, y: Variable, name: str | None = None) -> Variable:
+    return matmul(x, y, name=name)
+
+
+def dot(x: Variable, y: Variable, name: str | None = None) -> Variable:
+    """Over the last axis, which stays as size 1."""
+    return call("reduce_sum", x * y, dim=[-1], keep_dim=True, name=name)
+
+
+def cos_sim(X: Variable, Y: Variable) -> Variable:
+    """The cosine between each row of `X` and the same row of `Y`, or its only row."""
+    return call("cos_sim", X, Y)
+
+
 def binary(op_type: str, x: object, y: object) -> Variable:
     """Python's operators on variables. One side may be a number."""
+    if op_type == "elementwise_pow" and isinstance(y, Real):
+        return call("pow", x, factor=y)
     for number, other in ((x, y), (y, x)):
         if isinstance(number, Real) and isinstance(other, Variable):
             if op_type == "elementwise_mul":
                 return call("scale", other, scale=number)
             constant = call("fill_constant", shape=[1], dtype=other.dtype.name, value=number)
             x, y = (constant, y) if number is x else (x, constant)
-    return call(op_type, variable(x, op_type), variable(y, op_type))
+    left, right = variable(x, op_type), variable(y, op_type)
+    # Fluid gives the right side the left's dtype. Doing so to a float would drop its fraction.
+    if left.dtype != right.dtype and (
+        left.dtype.kind == "f" or np.can_cast(right.dtype, left.dtype)
+    ):
+        right = right.astype(left.dtype)
+    return call(op_type, left, right)

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from headrace.core.errors import Origin, Site
 from headrace.core.ir import unique_name
+from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import (
     activated,
@@ -73,6 +74,30 @@ def embedding(
         padding_idx += size[0]
     sparse = is_sparse or is_distributed
     return call("lookup_table", table, input, is_sparse=sparse, padding_idx=padding_idx, name=stem)
+
+
+def dropout(
+    x: Variable,
+    dropout_prob: float,
+    is_test: bool = False,
+    seed: int | None = None,
+    name: str | None = None,
+    dropout_implementation: str = "downgrade_in_infer",
+) -> Variable:
+    """Zeroes elements in training, and scales by 1 - `dropout_prob` in a test.
+
+    With "upscale_in_train" it divides by that in training, and a test leaves `x` alone.
+    """
+    return call(
+        "dropout",
+        x,
+        stream=-default_main_program().next_random_stream(),
+        dropout_prob=dropout_prob,
+        is_test=is_test,
+        seed=seed,
+        dropout_implementation=dropout_implementation,
+        name=name,
+    )
 
 
 def sequence_pool(

@@ -1,4 +1,4 @@
-"""Layers that declare, fill and rearrange tensors."""
+"""Layers that declare and fill tensors."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,13 +14,10 @@ from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Parameter, Variable, as_shape
 from headrace.core.layers.helper import (
-    activated,
     call,
     current_block,
     dtype_name,
     parameter,
-    temporary,
-    variable,
 )
 from headrace.core.param_attr import ParamAttrLike
 
@@ -156,37 +153,6 @@ def assign(input: Variable | HostArray, output: Variable | None = None) -> Varia
 
 def cast(x: Variable, dtype: DTypeLike) -> Variable:
     return call("cast", x, dtype=dtype_name(dtype))
-
-
-def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
-    return call("concat", list(input), axis=axis, name=name)
-
-
-def split(
-    input: Variable, num_or_sections: int | Sequence[int], dim: int = -1, name: str | None = None
-) -> list[Variable]:
-    """Into that many equal parts, or into parts of those sizes, of which one may be -1."""
-    shape, sections = variable(input, "split").shape or (), num_or_sections
-    if not isinstance(sections, Iterable):
-        size = shape[dim] if -len(shape) <= dim < len(shape) else 0
-        sections = [size // max(sections, 1)] * sections
-    parts = [temporary("split", name) for _ in sections]
-    current_block().append_op(
-        "split", {"X": input}, {"Out": parts}, {"sections": sections, "axis": dim}
-    )
-    return parts
-
-
-def reshape(
-    x: Variable,
-    shape: Sequence[int],
-    *,
-    act: str | None = None,
-    inplace: bool = False,
-    name: str | None = None,
-) -> Variable:
-    """In `shape`, 0 keeps the input's size at that place, and one -1 takes what is left."""
-    return activated(call("reshape", x, shape=shape, name=name), act)
 
 
 def _random(op_type: str, **attrs: Any) -> Variable:

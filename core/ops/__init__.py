@@ -5,10 +5,15 @@ and its kernel and gradient, since the primitives that it calls have theirs.
 """
 
 from headrace.core.ops import (  # noqa: F401  (importing registers them)
+    activations,
     control_flow,
     creation,
+    indexing,
     losses,
     math,
+    products,
+    reductions,
+    sampling,
     sequence,
     shaping,
     training,

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Placeholders:
-    key = RandomKey(number(), tensor("int64"))
+    key = RandomKey(number(), tensor("int64"), number())
 
     def read(self, variable: Variable) -> Traced:
         return placeholder(variable)[0]

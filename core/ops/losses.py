@@ -2,7 +2,8 @@
 
 from headrace.core.errors import RuleError
 from headrace.core.graph.values import Value
-from headrace.core.ops.math import log_softmax, mean
+from headrace.core.ops.activations import log_softmax
+from headrace.core.ops.reductions import mean
 from headrace.core.ops.registry import op
 from headrace.core.ops.shaping import checked_ids
 from headrace.core.ops.traced import sharing_lod

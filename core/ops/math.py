@@ -1,5 +1,6 @@
-"""Arithmetic, activations and reductions."""
+"""Elementwise arithmetic, comparisons and logic."""
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -7,18 +8,55 @@ from headrace.core.errors import RuleError
 from headrace.core.graph.values import Value
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.registry import op
-from headrace.core.ops.traced import axis_of, sharing_lod
+from headrace.core.ops.traced import sharing_lod
 from headrace.core.primitives import elementwise
-from headrace.core.primitives import reduce as reductions
-from headrace.core.primitives.basic import matrix, require, view, with_lod
-from headrace.core.primitives.elementwise import apply, less, where
-from headrace.core.primitives.matmul import matmul
+from headrace.core.primitives.basic import require, same_dtype, view
+from headrace.core.primitives.elementwise import apply, clamp, equal, full, less, where
+
+
+def sign(x: Value) -> Value:
+    return elementwise.cast(less(0, x), x.dtype) - elementwise.cast(less(x, 0), x.dtype)
+
+
+def _abs(x: Value) -> Value:
+    return apply("abs", x) if x.is_float else apply("maximum", x, -x)
+
+
+def _floor_divided(x: Value, y: Value) -> Value:
+    if x.is_float:
+        return apply("floor", x / y)
+    if x.dtype == "bool":
+        raise RuleError("there is no arithmetic on bool; use layers.cast")
+    return where(equal(y, 0), 0, apply("quotient", x, where(equal(y, 0), 1, y)))
+
+
+def truncated(x: Value, y: Value) -> Value:
+    """The quotient, rounded towards 0."""
+    return _floor_divided(_abs(x), _abs(y)) * sign(x) * sign(y)
+
+
+def _power(x: Value, y: Value) -> Value:
+    if x.is_float:
+        return apply("pow", x, y)
+    same_dtype(x, y)
+    exact = apply("pow", elementwise.cast(x, "float64"), elementwise.cast(y, "float64"))
+    return elementwise.cast(where(less(y, 0), exact, _round(exact)), x.dtype)
+
+
+def _round(x: Value) -> Value:
+    """Halves go away from 0. Adding 0.5 first would itself round."""
+    whole = apply("floor", size := apply("abs", x))
+    return sign(x) * where(less(size - whole, 0.5), whole, whole + 1)
+
 
 BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "elementwise_add": partial(apply, "add"),
     "elementwise_sub": partial(apply, "sub"),
     "elementwise_mul": partial(apply, "mul"),
-    "elementwise_div": partial(apply, "div"),
+    "elementwise_div": lambda x, y: x / y if x.is_float else truncated(x, y),
+    "elementwise_floordiv": truncated,
+    "elementwise_mod": lambda x, y: x - _floor_divided(x, y) * y,
+    "elementwise_pow": _power,
     "elementwise_max": partial(apply, "maximum"),
     "elementwise_min": partial(apply, "minimum"),
     "less_than": less,
@@ -29,12 +67,21 @@ BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "not_equal": partial(apply, "not_equal"),
     "logical_and": lambda x, y: apply("and", _truth(x), _truth(y)),
     "logical_or": lambda x, y: apply("or", _truth(x), _truth(y)),
+    "logical_xor": lambda x, y: apply("not_equal", _truth(x), _truth(y)),
 }
 UNARY: dict[str, Callable[[Value], Value]] = {
-    **{
-        f: partial(apply, f)
-        for f in ("relu", "sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "abs")
-    },
+    **{f: partial(apply, f) for f in ("relu", "sigmoid", "tanh", "softplus", "erf", "floor")},
+    **{f: partial(apply, f) for f in ("exp", "log", "log1p", "sqrt")},
+    **{f: partial(apply, f) for f in ("sin", "cos", "asin", "acos", "atan")},
+    "abs": _abs,
+    "sign": sign,
+    "ceil": lambda x: 0 - apply("floor", -x),
+    "round": _round,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "logsigmoid": lambda x: -apply("softplus", -x),
+    "softsign": lambda x: x / (1 + apply("abs", x)),
+    "tanh_shrink": lambda x: x - apply("tanh", x),
     "square": lambda x: x * x,
     "logical_not": lambda x: apply("equal", _truth(x), 0),
 }
@@ -45,6 +92,8 @@ def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> No
     def binary(x: Value, y: Value, *, axis: int = -1) -> Value:
         """`axis` is where the dims of `y` begin among those of `x`; -1 aligns them at the end."""
         if axis != -1:
+            while y.dims[-1:] == (1,) and axis + len(y.dims) > len(x.dims):
+                y = view(y, *y.dims[:-1])
             if not 0 <= axis <= len(x.dims) - len(y.dims):
                 raise RuleError(f"{y} does not fit into {x} at axis {axis}")
             y = view(y, *y.dims, *(1,) * (len(x.dims) - len(y.dims) - axis))
@@ -70,17 +119,31 @@ def _truth(x: Value) -> Value:
 
 
 @op("X -> Out")
-def leaky_relu(x: Value, *, alpha: float = 0.02) -> Value:
-    return sharing_lod(where(less(0, x), x, x * alpha), x)
-
-
-@op("X -> Out")
 def scale(
     x: Value, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Value:
     if not bias:
         return sharing_lod(x * scale, x)
     return sharing_lod(x * scale + bias if bias_after_scale else (x + bias) * scale, x)
+
+
+@op("X -> Out", "pow")
+def power(x: Value, *, factor: float = 1.0) -> Value:
+    if factor in (1, 2, 3, 4):
+        return sharing_lod(reduce(operator.mul, [x] * int(factor)), x)
+    return sharing_lod(apply("sqrt", x) if factor == 0.5 else _power(x, full(factor, x.dtype)), x)
+
+
+@op("X -> Out")
+def clip(x: Value, *, min: float, max: float) -> Value:
+    if not min <= max:
+        raise RuleError(f"min {min} must not be above max {max}")
+    return sharing_lod(clamp(x, min, max), x)
+
+
+@op("Condition X Y -> Out")
+def select(condition: Value, x: Value, y: Value) -> Value:
+    return sharing_lod(where(_truth(condition), x, y), condition, x, y)
 
 
 @op("X -> Out")
@@ -96,51 +159,3 @@ def cast(x: Value, *, dtype: str) -> Value:
 @op("X -> Out", "sum")
 def sum_all(xs: list[Value]) -> Value:
     return sharing_lod(reduce(lambda total, x: total + require(x, *total.dims), xs), *xs)
-
-
-@op("X Y -> Out")
-def mul(x: Value, y: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
-    """The product of `x` and `y`, each flattened to a matrix at the given axis."""
-    for operand, axis in ((x, x_num_col_dims), (y, y_num_col_dims)):
-        if not 0 < axis < len(operand.dims):
-            raise RuleError(f"{operand} cannot be made a matrix at axis {axis}")
-    product = matmul(matrix(x, x_num_col_dims), matrix(y, y_num_col_dims))
-    return with_lod(view(product, *x.dims[:x_num_col_dims], *y.dims[y_num_col_dims:]), x.lod)
-
-
-@op("X -> Out")
-def log_softmax(x: Value) -> Value:
-    """Over the last axis."""
-    if not x.dims or x.shape[-1] < 1:
-        raise RuleError(f"the last axis of {x} must have a known size of at least 1")
-    return sharing_lod(view(reductions.log_softmax(matrix(x, -1)), *x.dims), x)
-
-
-@op("X -> Out")
-def softmax(x: Value) -> Value:
-    return sharing_lod(apply("exp", log_softmax(x)), x)
-
-
-@op("X -> Out")
-def mean(x: Value) -> Value:
-    return reduce_mean(x)
-
-
-@op("X -> Out")
-def reduce_mean(x: Value, *, dim: list[int] | None = None, keep_dim: bool = False) -> Value:
-    return _reduced(x, dim, keep_dim, reductions.mean_over)
-
-
-@op("X -> Out")
-def reduce_sum(x: Value, *, dim: list[int] | None = None, keep_dim: bool = False) -> Value:
-    return _reduced(x, dim, keep_dim, reductions.sum_over)
-
-
-def _reduced(
-    x: Value, dim: list[int] | None, keep_dim: bool, over: Callable[[Value, set[int]], Value]
-) -> Value:
-    axes = {axis_of(x, axis) for axis in dim} if dim else set(range(len(x.dims)))
-    result = over(x, axes)
-    if not keep_dim:
-        result = view(result, *([size for k, size in enumerate(x.dims) if k not in axes] or [1]))
-    return with_lod(result, () if 0 in axes else x.lod)

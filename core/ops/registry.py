@@ -61,6 +61,8 @@ class Definition:
         for slot, result in zip(
             self.outputs, results if len(self.outputs) > 1 else [results], strict=True
         ):
+            if result is None:  # The op leaves this output as it was.
+                continue
             variables, values = (
                 op.output_variables(slot),
                 result if isinstance(result, list) else [result],

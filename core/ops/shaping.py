@@ -1,6 +1,7 @@
 """Ops that rearrange elements, and the embedding lookup."""
 
 import math
+from collections.abc import Sequence
 
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import emit
@@ -13,12 +14,13 @@ from headrace.core.primitives.basic import (
     RowWiseHost,
     floats,
     host,
+    matrix,
     product,
     require,
     view,
     with_lod,
 )
-from headrace.core.primitives.elementwise import cast
+from headrace.core.primitives.elementwise import broadcast, cast, full
 from headrace.core.primitives.rows import gather
 
 
@@ -84,9 +86,101 @@ def _reshaped(x: Value, shape: list[int]) -> Value:
 
 
 def _quotient(divisor: int, elements: int) -> int:
-    if elements % divisor:
+    if elements % divisor if divisor else elements:
         raise RuleError(f"{elements} elements do not divide into parts of {divisor}")
-    return elements // divisor
+    return elements // (divisor or 1)
+
+
+@op("X -> Out")
+def transpose(x: Value, *, perm: list[int]) -> Value:
+    if sorted(perm) != list(range(len(x.dims))):
+        raise RuleError(f"{perm} does not list each axis of {x} once")
+    return with_lod(layout.transpose(x, *perm), x.lod if perm[0] == 0 else ())
+
+
+@op("X -> Out")
+def squeeze(x: Value, *, axes: list[int]) -> Value:
+    """With no `axes`, all of size 1. One of another known size stays, as in Fluid."""
+    chosen = {axis_of(x, axis) for axis in axes}
+    sizes = [1 if k in chosen and n < 0 else x.dims[k] for k, n in enumerate(x.shape)]
+    dims = [n for k, n in enumerate(sizes) if n != 1 or (axes and k not in chosen)]
+    return _viewed(require(x, *sizes), dims or [1])
+
+
+@op("X -> Out")
+def unsqueeze(x: Value, *, axes: list[int]) -> Value:
+    """Each axis is counted in the result of those before it."""
+    dims = list(x.dims)
+    for axis in axes:
+        if not -len(dims) - 1 <= axis <= len(dims):
+            raise RuleError(f"{x} has no place for an axis {axis}")
+        dims.insert(axis % (len(dims) + 1), 1)
+    return _viewed(x, dims)
+
+
+@op("X -> Out")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    if not 0 <= axis <= len(x.dims):
+        raise RuleError(f"{x} cannot be made a matrix at axis {axis}")
+    return _viewed(x, matrix(x, axis).dims)
+
+
+def _viewed(x: Value, dims: Sequence[Dim]) -> Value:
+    return with_lod(view(x, *dims), x.lod if dims[0] == x.dims[0] else ())
+
+
+@op("X -> Out")
+def stack(xs: list[Value], *, axis: int = 0) -> Value:
+    layers = [unsqueeze(require(x, *xs[0].dims), axes=[axis]) for x in xs]
+    axis = axis_of(layers[0], axis)
+    return sharing_lod(layout.concat(layers, axis), *(xs if axis else ()))
+
+
+@op("X -> Out")
+def expand(x: Value, *, expand_times: list[int]) -> Value:
+    if len(expand_times) != len(x.dims) or min(expand_times) < 1:
+        raise RuleError(f"{expand_times} must give each axis of {x} a count of at least 1")
+    return _tiled(x, expand_times)
+
+
+@op("X Target -> Out")
+def expand_as(x: Value, target: Value) -> Value:
+    if len(target.dims) != len(x.dims):
+        raise RuleError(f"{x} and {target} must have the same number of axes")
+    times: list[Dim] = []
+    for own, wanted in zip(x.dims, target.dims, strict=True):
+        if isinstance(own, int) and isinstance(wanted, int):
+            times.append(_quotient(own, wanted))
+        else:
+            times.append(wanted if own == 1 else host(_quotient, [own, wanted], number()))
+    return with_lod(view(_tiled(x, times), *target.dims), target.lod)
+
+
+def _tiled(x: Value, times: Sequence[Dim]) -> Value:
+    pairs = list(zip(times, x.dims, strict=True))
+    spaced = view(x, *(size for dim in x.dims for size in (1, dim)))
+    tiles = broadcast(spaced, *(size for pair in pairs for size in pair))
+    return with_lod(view(tiles, *map(product, pairs)), x.lod if times[0] == 1 else ())
+
+
+@op("X -> Out")
+def pad(x: Value, *, paddings: list[int], pad_value: float = 0.0) -> Value:
+    """`paddings` gives each axis how much goes before it, and then how much after."""
+    if len(paddings) != 2 * len(x.dims) or min(paddings) < 0:
+        raise RuleError(f"{paddings} must give each axis of {x} two sizes of at least 0")
+    result = x
+    for axis in range(len(x.dims)):
+        before, after = (
+            [full(pad_value, x.dtype, *result.dims[:axis], n, *x.dims[axis + 1 :])] if n else []
+            for n in paddings[2 * axis : 2 * axis + 2]
+        )
+        result = layout.concat([*before, result, *after], axis)
+    return with_lod(result, () if any(paddings[:2]) else x.lod)
+
+
+@op("X -> Out")
+def shape(x: Value) -> Value:
+    return layout.concat([full(dim, "int32", 1) for dim in x.dims], 0)
 
 
 @op("W Ids -> Out")

@@ -44,6 +44,7 @@ class RandomKey:
 
     seed: Value
     moment: Value  # A hash of the run's step, and the step of each enclosing loop.
+    trainer: Value  # Its rank. Only numbers that are drawn for each sample depend on it.
 
 
 Traced: TypeAlias = Value | Rows | TensorArray | RankTable

@@ -1,5 +1,6 @@
 """Scalar functions, applied to each element with NumPy's broadcasting."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -8,7 +9,7 @@ import numpy as np
 
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Contributions, emit
-from headrace.core.graph.values import Dim, Kind, Operand, Value, as_value, tensor
+from headrace.core.graph.values import Dim, Kind, Operand, Value, as_value, shape_of, tensor
 from headrace.core.primitives.basic import floats, require, same_dtype, storage
 from headrace.core.primitives.pointwise import Pointwise, Writer
 
@@ -30,6 +31,11 @@ def _either(first: Value, g: Value) -> list[Value]:
     return [where(first, g, 0), where(first, 0, g)]
 
 
+def _power_gradient(g: Value, y: Value, base: Value, exponent: Value) -> list[Value]:
+    slope = where(equal(exponent, 0), 0, exponent * apply("pow", base, exponent - 1))
+    return [g * slope, where(equal(base, 0), 0, g * y * apply("log", base))]
+
+
 FUNCTIONS = {
     "copy": Function("{0}", lambda g, y, x: [g]),
     "cast": Function("{t}({0})", lambda g, y, x: [cast(g, x.dtype)]),
@@ -47,7 +53,17 @@ FUNCTIONS = {
     "exp": _unary("exp({0})", lambda g, y, x: g * y),
     "log": _unary("log({0})", lambda g, y, x: g / x),
     "sqrt": _unary("sqrt({0})", lambda g, y, x: g / (y + y)),
-    "cos": Function("cos({0})", floats_only=True),
+    "log1p": _unary("log1p({0})", lambda g, y, x: g / (1 + x)),
+    "pow": Function("pow({0}, {1})", _power_gradient, floats_only=True),
+    "cos": _unary("cos({0})", lambda g, y, x: -g * apply("sin", x)),
+    "sin": _unary("sin({0})", lambda g, y, x: g * apply("cos", x)),
+    "asin": _unary("asin({0})", lambda g, y, x: g / apply("sqrt", 1 - x * x)),
+    "acos": _unary("acos({0})", lambda g, y, x: -g / apply("sqrt", 1 - x * x)),
+    "atan": _unary("atan({0})", lambda g, y, x: g / (1 + x * x)),
+    "erf": _unary("{t}(erf({0}))", lambda g, y, x: g * apply("exp", -x * x) * (2 / math.pi**0.5)),
+    "floor": Function("floor({0})", lambda g, y, x: [None], floats_only=True),
+    # Of integers, rounding down. The divisor must not be 0.
+    "quotient": Function("{0} // {1}"),
     "tanh": _unary("tanh({0})", lambda g, y, x: g * (1 - y * y)),
     "sigmoid": _unary("sigmoid({0})", lambda g, y, x: g * y * (1 - y)),
     "softplus": _unary(
@@ -107,7 +123,7 @@ def apply(function: str, *operands: Operand) -> Value:
         raise RuleError("there is no arithmetic on bool; use layers.cast")
     for x in values:
         _check_fits(x, dtype)
-    dims = _broadcast(values)
+    dims = broadcast_dims(*(x.dims for x in values if x.kind is Kind.TENSOR))
     output = tensor(FUNCTIONS[function].result or dtype, *dims)
     return emit(Map([_conform(x, dims) for x in values], [output], function, dtype))
 
@@ -120,14 +136,14 @@ def _check_fits(x: Value, dtype: str) -> None:
             raise RuleError(f"{dtype} cannot hold {x.constant}")
 
 
-def _broadcast(values: Sequence[Value]) -> tuple[Dim, ...]:
+def broadcast_dims(*shapes: tuple[Dim, ...]) -> tuple[Dim, ...]:
     """Only a size that is known to be 1 stretches. An unknown one must match when it is known."""
     dims: list[Dim] = []
-    for sizes in zip_longest(*(reversed(x.dims) for x in values), fillvalue=1):
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         known = {size for size in sizes if isinstance(size, int) and size != 1}
         if len(known) > 1:
-            shapes = " and ".join(str(list(x.shape)) for x in values if x.kind is Kind.TENSOR)
-            raise RuleError(f"shapes {shapes} do not broadcast")
+            listed = " and ".join(str(list(shape_of(shape))) for shape in shapes)
+            raise RuleError(f"shapes {listed} do not broadcast")
         dims.append(known.pop() if known else next((size for size in sizes if size != 1), 1))
     return tuple(reversed(dims))
 
@@ -138,7 +154,9 @@ def _conform(x: Value, dims: tuple[Dim, ...]) -> Value:
 
 
 def broadcast(x: Value, *dims: Dim) -> Value:
-    return x if x.dims == dims else emit(Map([x], [tensor(x.dtype, *dims)], "copy", x.dtype))
+    if (x := _conform(x, dims)).dims == dims:
+        return x
+    return emit(Map([x], [tensor(x.dtype, *dims)], "copy", x.dtype))
 
 
 def full(fill: Operand, dtype: str, *dims: Dim) -> Value:
@@ -174,3 +192,8 @@ def less(a: Operand, b: Operand) -> Value:
 
 def equal(a: Operand, b: Operand) -> Value:
     return apply("equal", a, b)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """At the bounds themselves no gradient flows, as in Fluid."""
+    return apply("minimum", apply("maximum", x, low), high)

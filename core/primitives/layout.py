@@ -1,6 +1,7 @@
-"""Joining and splitting tensors. Both fuse: they only move where a kernel loads and stores."""
+"""Joining, splitting and transposing. All fuse: they only move where a kernel loads and stores."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 from headrace.core.errors import RuleError
@@ -65,6 +66,44 @@ class Columns(Pointwise):
         source, first = self.inputs
         start = writer.per_row(f"i * {writer.number(source.dims[1])} + {writer.number(first)}")
         return f"{writer.array(source)}[{start} + j]"
+
+
+@dataclass(eq=False)
+class Transpose(Pointwise):
+    """Axis k of the output is axis `order[k]` of the input."""
+
+    order: tuple[int, ...]
+
+    @property
+    def row_axes(self) -> int:
+        """Trailing axes that were neighbours in the input are walked as one."""
+        order = self.order
+        return max(k for k in range(1, len(order)) if order[k] != order[k - 1] + 1)
+
+    def formula(self, writer: Writer) -> str:
+        [x] = self.inputs
+        return writer.strided(x, [product(x.dims[axis + 1 :]) for axis in self.order])
+
+    def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
+        assert grads[0] is not None
+        yield self.inputs[0], transpose(grads[0], *map(self.order.index, range(len(self.order))))
+
+    def is_row_wise(self, rows: Value) -> bool:
+        return self.order[0] == 0
+
+
+def transpose(x: Value, *order: int) -> Value:
+    dims, long = [x.dims[axis] for axis in order], [axis for axis in order if x.dims[axis] != 1]
+    if long == sorted(long):
+        return view(x, *dims)
+    return emit(Transpose([x], [tensor(x.dtype, *dims)], order))
+
+
+def moved(x: Value, source: int, target: int) -> Value:
+    """`x` with one axis in another place."""
+    order = [axis for axis in range(len(x.dims)) if axis != source % len(x.dims)]
+    order.insert(target % len(x.dims), source % len(x.dims))
+    return transpose(x, *order)
 
 
 def concat(pieces: Sequence[Value], axis: int) -> Value:

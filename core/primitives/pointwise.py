@@ -22,6 +22,9 @@ class Writer(Protocol):
     def window(self, value: Value) -> str:
         """Like `array`, for a part of the tensor that nothing else in the kernel touches."""
 
+    def strided(self, value: Value, strides: Sequence[Dim]) -> str:
+        """The element of a tensor that moves by `strides[k]` along axis k of the domain."""
+
     def per_row(self, expression: str) -> str:
         """A name for an expression that does not depend on `j`."""
 
@@ -32,6 +35,11 @@ class Pointwise(Node):
     @property
     def domain(self) -> tuple[Dim, ...]:
         return self.output.dims
+
+    @property
+    def row_axes(self) -> int:
+        """How many of the domain's leading axes, at least, the kernel must count rows by."""
+        return 0
 
     def aligned(self) -> Sequence[Value]:
         """The inputs that it reads only through `Writer.element`."""
@@ -56,6 +64,17 @@ class Position(Pointwise):
 
 def position(axis: int, rows: Dim, width: Dim) -> Value:
     return emit(Position([], [tensor("int64", rows, width)], axis))
+
+
+class Serial(Pointwise):
+    """The place of each element in the flat tensor."""
+
+    def formula(self, writer: Writer) -> str:
+        return "int64(i * width + j)"
+
+
+def serial(*dims: Dim) -> Value:
+    return emit(Serial([], [tensor("int64", *dims)]))
 
 
 class Store(Pointwise):

@@ -1,4 +1,4 @@
-"""Sums over axes, and the row-wise reductions behind softmax and its loss."""
+"""Sums over axes, and reductions of each row: its largest, its product and its softmax."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from headrace.core.kernels.dialect import (
     real,
 )
 from headrace.core.primitives.basic import calculate, floats, launch, product, view
-from headrace.core.primitives.elementwise import Map, apply, broadcast, equal, where
+from headrace.core.primitives.elementwise import Map, apply, broadcast, cast, equal, where
 from headrace.core.primitives.pointwise import position
 
 # A long sum is taken in chunks and then over the chunks, whatever the device: that bounds the
@@ -70,7 +70,7 @@ class Sum(Node):
 
     @property
     def over_batch(self) -> bool:
-        return _batch_axis(self.inputs[0]) in range(self.start, self.stop)
+        return batch_axis(self.inputs[0]) in range(self.start, self.stop)
 
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         assert grads[0] is not None
@@ -98,12 +98,20 @@ class Sum(Node):
         return self.start > 0
 
 
-def _batch_axis(x: Value) -> int | None:
+class SumOfShare(Sum):
+    """A sum that other trainers do not add to, even if it is over the batch."""
+
+    @property
+    def over_batch(self) -> bool:
+        return False
+
+
+def batch_axis(x: Value) -> int | None:
     """The first axis of unknown size. A later one, such as a padded length, is within a sample."""
     return x.shape.index(-1) if -1 in x.shape else None
 
 
-def sum_over(x: Value, axes: Iterable[int]) -> Value:
+def sum_over(x: Value, axes: Iterable[int], kind: type[Sum] = Sum) -> Value:
     """The sum over `axes`, which stay as size 1."""
     floats(x)
     chosen = set(axes)
@@ -112,21 +120,72 @@ def sum_over(x: Value, axes: Iterable[int]) -> Value:
         start, stop = span[0], span[-1] + 1
         if summed and any(dim != 1 for dim in x.dims[start:stop]):
             dims = (*x.dims[:start], *(1 for _ in span), *x.dims[stop:])
-            x = emit(Sum([x], [tensor(x.dtype, *dims)], start, stop))
+            x = emit(kind([x], [tensor(x.dtype, *dims)], start, stop))
     return x
 
 
 def mean_over(x: Value, axes: Collection[int]) -> Value:
     """The mean over `axes`, which stay as size 1. The mean of nothing is 0."""
     count = as_value(product(x.dims[axis] for axis in axes))
-    function = "batch_size" if _batch_axis(x) in axes else "copy"
+    function = "batch_size" if batch_axis(x) in axes else "copy"
     total = sum_over(x, axes)
     return total / apply("maximum", emit(Map([count], [tensor(x.dtype)], function, x.dtype)), 1)
 
 
 @kernel
+def largest_of_rows(i: int, lane: int, lanes: int, x: Array, width: int, out: Array) -> None:
+    largest = x[i * width] if width > 0 else 0
+    for j in range(lane, width, lanes):
+        largest = maximum(largest, x[i * width + j])
+    largest = lane_max(largest)
+    if lane == 0:
+        out[i] = largest
+
+
+class RowMax(Node):
+    """The largest of each row, or 0 of an empty one. Each tie gets the whole gradient."""
+
+    def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
+        assert grads[0] is not None
+        yield self.inputs[0], where(equal(self.inputs[0], self.output), grads[0], 0)
+
+    def expand(self) -> Sequence[Value]:
+        rows, width = self.inputs[0].dims
+        return launch(largest_of_rows, rows, [*self.inputs, width], self.output)
+
+
+def row_max(x: Value) -> Value:
+    return emit(RowMax([x], [tensor(x.dtype, x.dims[0], 1)]))
+
+
+@kernel
+def product_of_rows(i: int, lane: int, lanes: int, x: Array, width: int, out: Array) -> None:
+    out[i] = 1
+    for j in range(width):
+        out[i] = out[i] * x[i * width + j]
+
+
+class RowProduct(Node):
+    def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
+        """The product of the other elements, which a division alone does not give at a zero."""
+        [x], [g] = self.inputs, grads
+        assert g is not None
+        is_zero = cast(equal(x, 0), x.dtype)
+        alone = equal(sum_over(is_zero, [1], SumOfShare), is_zero)
+        yield x, where(alone, g * row_product(x + is_zero) / (x + is_zero), 0)
+
+    def expand(self) -> Sequence[Value]:
+        rows, width = self.inputs[0].dims
+        return launch(product_of_rows, rows, [*self.inputs, width], self.output)
+
+
+def row_product(x: Value) -> Value:
+    return emit(RowProduct([x], [tensor(x.dtype, x.dims[0], 1)]))
+
+
+@kernel
 def log_softmax_rows(i: int, lane: int, lanes: int, x: Array, width: int, out: Array) -> None:
-    largest = x[i * width]
+    largest = x[i * width] if width > 0 else real(0)
     for j in range(lane, width, lanes):
         largest = maximum(largest, x[i * width + j])
     largest = lane_max(largest)
@@ -140,7 +199,7 @@ def log_softmax_rows(i: int, lane: int, lanes: int, x: Array, width: int, out: A
 
 
 class LogSoftmax(Node):
-    """Over each row of a matrix that has at least one column."""
+    """Over each row of a matrix."""
 
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         [g] = grads

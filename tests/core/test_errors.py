@@ -33,7 +33,7 @@ def ids(name="ids", **options):
     ("build", "text"),
     [
         (lambda: x() + L.data("y", [4]), r"elementwise_add\(x, y\).*\[-1, 3\] and \[-1, 4\]"),
-        (lambda: x() * ids(), r"elementwise_mul\(x, ids\).*float32.* and int64"),
+        (lambda: ids() * x(), r"elementwise_mul\(ids, x\).*int64.* and float32"),
         (lambda: ids() * 0.5, r"scale\(ids\): int64 cannot hold 0.5"),
         (lambda: L.tanh(ids()), r"tanh\(ids\).*not int64\[-1, 1\]"),
         (lambda: L.mul(x(), L.ones([4, 2], "float32")), r"mul\(x, .*\[-1, 3\] by float32\[4, 2\]"),

@@ -10,5 +10,7 @@ def test_every_op_has_a_case():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_value_matches_numpy_and_gradient_matches_finite_differences(case):
+def test_value_matches_numpy_and_gradient_matches_finite_differences(case, request):
+    if not case.compiled:
+        request.getfixturevalue("interpreted")
     case.check()

@@ -12,6 +12,8 @@ from support.checking import check, normal, sequences
 
 
 class Case:
+    compiled = True
+
     def __init__(self, name, build, reference, *inputs):
         """`name` is the op's type and, after a space, what is special about this use of it."""
         self.name, self.op = name, name.split()[0]
@@ -24,6 +26,12 @@ class Case:
         """The options are those of `checking.check`: place, dtype and optimise."""
         program = check(*self._arguments, **options)
         assert self.op in {op.type for block in program.blocks for op in block.ops}
+
+
+class Composed(Case):
+    """An op of primitives that other rows compile, so the CPU's test saves that time."""
+
+    compiled = False
 
 
 X, Y, CUBE = normal(3, 4), normal(3, 4, seed=1), normal(2, 3, 4)

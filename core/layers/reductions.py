@@ -1,0 +1,73 @@
+"""Reductions over axes, and ranking along one."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Protocol
+
+from headrace.core.ir.variable import Variable
+from headrace.core.layers.helper import call, current_block, temporary
+
+
+class _Reduction(Protocol):
+    def __call__(
+        self,
+        input: Variable,
+        dim: int | Sequence[int] | None = None,
+        keep_dim: bool = False,
+        name: str | None = None,
+    ) -> Variable: ...
+
+
+def _reduction(op_type: str) -> _Reduction:
+    def layer(
+        input: Variable,
+        dim: int | Sequence[int] | None = None,
+        keep_dim: bool = False,
+        name: str | None = None,
+    ) -> Variable:
+        axes = [dim] if isinstance(dim, Integral) else dim
+        return call(op_type, input, dim=axes, keep_dim=keep_dim, name=name)
+
+    return layer
+
+
+reduce_sum, reduce_mean, reduce_prod = map(_reduction, ("reduce_sum", "reduce_mean", "reduce_prod"))
+reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
+reduce_all, reduce_any = map(_reduction, ("reduce_all", "reduce_any"))
+
+
+def mean(x: Variable, name: str | None = None) -> Variable:
+    return call("mean", x, name=name)
+
+
+def cumsum(
+    x: Variable, axis: int | None = None, exclusive: bool | None = None, reverse: bool | None = None
+) -> Variable:
+    """Along the last axis, unless another is given."""
+    return call("cumsum", x, axis=axis, exclusive=exclusive, reverse=reverse)
+
+
+def argmax(x: Variable, axis: int = 0) -> Variable:
+    return call("arg_max", x, axis=axis)
+
+
+def argmin(x: Variable, axis: int = 0) -> Variable:
+    return call("arg_max", x, axis=axis, largest=False)
+
+
+def topk(input: Variable, k: int, name: str | None = None) -> tuple[Variable, Variable]:
+    """The `k` largest along the last axis, best first, and their places."""
+    return _ranked(input, name, k=k)
+
+
+def argsort(
+    input: Variable, axis: int = -1, descending: bool = False, name: str | None = None
+) -> tuple[Variable, Variable]:
+    """The sorted values, and their places. Ties keep their order."""
+    return _ranked(input, name, axis=axis, largest=descending)
+
+
+def _ranked(x: Variable, name: str | None, **attrs: Any) -> tuple[Variable, Variable]:
+    values, places = temporary("top_k", name), temporary("top_k", name)
+    current_block().append_op("top_k", {"X": x}, {"Out": values, "Indices": places}, attrs)
+    return values, places

@@ -1,0 +1,22 @@
+"""Which ops keep a distributed job from equalling one process on the joined batch."""
+
+from headrace.core.compiler.lowering import Lowering
+from headrace.core.errors import Site
+from headrace.core.graph.nodes import Graph, building
+from headrace.core.graph.rewrite import ancestors
+from headrace.core.ir.variable import Variable
+from headrace.core.ops.registry import read_tensor
+from headrace.core.primitives.shares import OnShare
+
+
+def ops_on_shares(loss: Variable) -> list[Site]:
+    """The ops behind `loss` that act on each trainer's share of the batch, in their order.
+
+    Those are dropout, batch norm, and whatever couples samples other than by a sum or a mean.
+    """
+    with building() as nodes:
+        lowering = Lowering(loss.block.program)
+        lowering.run(loss.block.program.global_block())
+        behind = Graph([], ancestors(nodes, [read_tensor(lowering, loss)]), [])
+    sites = (node.site for node in behind.walk() if isinstance(node, OnShare) and node.site)
+    return list(dict.fromkeys(sites))
