@@ -35,4 +35,4 @@ def test_importing_loads_nothing_heavy(tmp_path):
     command = [sys.executable, "-c", "import sys, headrace; print(*sys.modules)"]
     loaded = subprocess.check_output(command, cwd=tmp_path, text=True).split()
     assert "headrace" in loaded
-    assert not {"grpc", "numba", "scipy", "cupy"}.intersection(loaded)
+    assert not {"grpc", "numba", "scipy", "cupy", "pyarrow"}.intersection(loaded)

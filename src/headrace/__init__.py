@@ -1,6 +1,8 @@
 """Headrace: distributed training with parameter servers."""
 
+import importlib
 import sys
+from typing import TYPE_CHECKING
 
 from headrace.core import initializer, layers, optimizer
 from headrace.core.backends import CPUPlace, CUDAPlace
@@ -24,6 +26,17 @@ from headrace.deploy.executor import Executor
 from headrace.trainer import metrics
 from headrace.trainer.batches import load_batch
 from headrace.trainer.trainer import Trainer
+
+if TYPE_CHECKING:
+    from headrace import data as data
+else:
+
+    def __getattr__(name):
+        """`data` loads pyarrow, so it is imported on first use."""
+        if name != "data":
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        return importlib.import_module("headrace.data")
+
 
 __version__ = "0.1.0.dev0"
 

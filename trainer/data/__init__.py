@@ -1,0 +1,1 @@
+"""Reading tables. The public names are in `headrace.data`."""

@@ -1,0 +1,122 @@
+"""The two loops over bytes that Arrow does not offer. They release the GIL."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from headrace.core.backends.base import HostArray
+from headrace.core.kernels.dialect import Array, int64, uint64
+from headrace.core.primitives.indices import Index
+
+LONGEST_ROW = 16 << 20
+# The kinds of record. Arrow's parser would misread a LOOSE one: it has spaces before a quoted
+# cell, or a cell that starts with a quotation mark and is not quoted.
+BLANK, PLAIN, LOOSE = range(3)
+
+
+def find_records(data: bytes, separator: str, tabs: int, final: bool) -> Index:
+    """A row for each whole record at the start of `data`: its end, its last line and its kind.
+
+    With no `separator` a record is a line. `tabs` is the number in a row of a TSV file, or 0.
+    """
+    scan = _compiled(_scan, "uint8[] int64 int64 int64 int64 int64[]")
+    text, capacity = np.frombuffer(data, np.uint8), len(data) // 64 + 1
+    while True:
+        found = np.empty((capacity, 3), np.int64)
+        code = ord(separator) if separator else -1
+        count = scan(text, code, tabs, int(final), LONGEST_ROW, found.ravel())
+        if count < capacity:
+            return found[:count]
+        capacity *= 8
+
+
+def hash_cells(data: HostArray, offsets: HostArray, seeds: Index) -> Index:
+    """An id from 0 to 2**63 - 1 for each cell. The cells are equally long runs, one per seed."""
+    ids = np.empty(len(offsets) - 1, np.int64)
+    _compiled(_hash, "uint8[] int32[] int64[] int64[]")(data, offsets, seeds, ids)
+    return ids
+
+
+@cache
+def _compiled(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
+    from headrace.core.backends.cpu.jit import compile_source, entry_point
+
+    source = "from __future__ import annotations\n" + inspect.getsource(function)
+    return entry_point(compile_source(function.__name__, source, tuple(signature.split())))
+
+
+def _scan(text: Array, separator: int, tabs: int, final: int, longest: int, found: Array) -> int:
+    tab, newline, carriage, dos_end, space, quote = 9, 10, 13, 26, 32, 34
+    blank, plain, loose = 0, 1, 2
+    size, count, lines, start = len(text), 0, 0, 0
+    while start < size and 3 * count < len(found):
+        k = start
+        while k < size and (text[k] in (space, tab, dos_end, quote) or text[k] == separator):
+            k += 1
+        kind = blank if k == size or text[k] in (newline, carriage) else plain
+        k = start
+        while True:
+            while k < size and text[uint64(k)] not in (newline, carriage, quote):
+                k += 1
+            if k == size or text[k] != quote:
+                break
+            before = k - 1
+            while before >= start and text[before] == space and separator != space:
+                before -= 1
+            if separator >= 0 and (before < start or text[before] == separator):
+                close, breaks, inner = k + 1, 0, 0
+                while close < size:
+                    if text[close] == quote:
+                        if close + 1 == size or text[close + 1] != quote:
+                            break
+                        close += 1
+                    inner += text[close] == separator
+                    breaks += text[close] == carriage
+                    breaks += text[close] == newline and text[close - 1] != carriage
+                    close += 1
+                after = close + 1
+                while after < size and text[after] == space and separator != space:
+                    after += 1
+                if after >= size and not final and close - k < longest:
+                    return count
+                ends = after >= size or text[after] in (newline, carriage)
+                quoted = close < size and close - k < longest and (ends or text[after] == separator)
+                # Many programs quote nothing in TSV. Two stray marks then enclose whole rows.
+                quoted = quoted and not (tabs and breaks and inner == tabs * breaks)
+                if kind != blank and (before < k - 1 or not quoted):
+                    kind = loose
+                if quoted:
+                    k, lines = close, lines + breaks
+            k += 1
+        if not final and (k == size or (k + 1 == size and text[k] == carriage)):
+            return count
+        if k + 1 < size and text[k] == carriage and text[k + 1] == newline:
+            k += 1
+        start, lines = k + (k < size), lines + 1
+        found[3 * count], found[3 * count + 1], found[3 * count + 2] = start, lines, kind
+        count += 1
+    return count
+
+
+def _hash(text: Array, offsets: Array, seeds: Array, ids: Array) -> None:
+    """FNV-1a, then MurmurHash3's finaliser. Exported models rely on it never changing."""
+    minus, point, zero, nine = 45, 46, 48, 57
+    run = len(ids) // len(seeds)
+    for space in range(len(seeds)):
+        for cell in range(space * run, (space + 1) * run):
+            start, end = int64(offsets[cell]), int64(offsets[cell + 1])
+            # A column of integers that has gaps is often saved as floats, so 7.0 is 7.
+            if end - start > 2 and text[end - 1] == zero and text[end - 2] == point:
+                k = start + (text[start] == minus)
+                while zero <= text[k] <= nine:
+                    k += 1
+                end = k if k == end - 2 else end
+            value = uint64(seeds[space])
+            for k in range(start, end):
+                value = (value ^ uint64(text[uint64(k)])) * uint64(0x100000001B3)
+            value = (value ^ (value >> uint64(33))) * uint64(0xFF51AFD7ED558CCD)
+            value = (value ^ (value >> uint64(33))) * uint64(0xC4CEB9FE1A85EC53)
+            ids[cell] = int64((value ^ (value >> uint64(33))) >> uint64(1))
