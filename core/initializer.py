@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from headrace.core.errors import ProgramError
 from headrace.core.ir.variable import Variable
 
 
@@ -18,6 +19,7 @@ class Initializer:
 @dataclass(frozen=True)
 class Constant(Initializer):
     value: float = 0.0
+    force_cpu: bool = False  # Ignored: the compiler decides.
 
     def __call__(self, variable: Variable) -> None:
         _append(variable, "fill_constant", value=self.value)
@@ -41,6 +43,19 @@ class Normal(Initializer):
 
     def __call__(self, variable: Variable) -> None:
         _append_random(variable, "gaussian_random", mean=self.loc, std=self.scale, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class TruncatedNormal(Initializer):
+    """A normal distribution without what is more than two deviations from its mean."""
+
+    loc: float = 0.0
+    scale: float = 1.0
+    seed: int = 0
+
+    def __call__(self, variable: Variable) -> None:
+        attrs = {"mean": self.loc, "std": self.scale, "seed": self.seed}
+        _append_random(variable, "truncated_gaussian_random", **attrs)
 
 
 @dataclass(frozen=True)
@@ -79,8 +94,23 @@ class NumpyArrayInitializer(Initializer):
         variable.block.append_op("assign_value", {}, {"Out": variable}, {"values": values})
 
 
+@dataclass(frozen=True)
+class Bilinear(Initializer):
+    """Every window of a filter is the kernel that upsamples by bilinear interpolation."""
+
+    def __call__(self, variable: Variable) -> None:
+        shape = variable.shape or ()
+        if len(shape) != 4 or shape[2] != shape[3]:
+            raise ProgramError(f"Bilinear needs a filter with square windows, not {variable!r}")
+        factor = math.ceil(shape[3] / 2)
+        centre = (2 * factor - 1 - factor % 2) / (2 * factor)
+        ramp = 1 - abs(np.arange(shape[3]) / factor - centre)
+        NumpyArrayInitializer(np.broadcast_to(np.outer(ramp, ramp), shape))(variable)
+
+
 ConstantInitializer, UniformInitializer, NormalInitializer = Constant, Uniform, Normal
 XavierInitializer, MSRAInitializer = Xavier, MSRA
+TruncatedNormalInitializer, BilinearInitializer = TruncatedNormal, Bilinear
 
 
 def _with_variance(variance: float, uniform: bool, seed: int) -> Initializer:

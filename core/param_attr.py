@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from headrace.core.clip import GradientClipBase
 from headrace.core.initializer import Initializer
+from headrace.core.regularizer import WeightDecayRegularizer
+from headrace.core.settings import check_kind
 
 
 @dataclass
@@ -11,10 +14,17 @@ class ParamAttr:
     name: str | None = None  # Layers that give the same name share the parameter.
     initializer: Initializer | None = None
     learning_rate: float = 1.0  # A factor on the optimizer's rate.
+    regularizer: WeightDecayRegularizer | None = None  # In place of the optimizer's.
     trainable: bool = True
+    do_model_average: bool = True  # Taken for Fluid's sake, and ignored.
+    gradient_clip: GradientClipBase | None = None
+
+    def __post_init__(self) -> None:
+        check_kind("regularizer", self.regularizer, WeightDecayRegularizer)
+        check_kind("gradient_clip", self.gradient_clip, GradientClipBase)
 
 
-ParamAttrLike: TypeAlias = ParamAttr | Initializer | str | bool | None
+ParamAttrLike: TypeAlias = ParamAttr | Initializer | WeightDecayRegularizer | str | bool | None
 
 
 def as_param_attr(attr: ParamAttrLike) -> ParamAttr:
@@ -23,8 +33,10 @@ def as_param_attr(attr: ParamAttrLike) -> ParamAttr:
             return attr
         case Initializer():
             return ParamAttr(initializer=attr)
+        case WeightDecayRegularizer():
+            return ParamAttr(regularizer=attr)
         case str():
             return ParamAttr(attr)
         case None | True:
             return ParamAttr()
-    raise TypeError(f"expected a ParamAttr, a name or an initializer, not {attr!r}")
+    raise TypeError(f"expected a ParamAttr, a name, an initializer or a regularizer, not {attr!r}")

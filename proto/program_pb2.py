@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/program.proto\x12\x08headrace\"?\n\x07Program\x12\x1f\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x0f.headrace.Block\x12\x13\n\x0brandom_seed\x18\x02 \x01(\x03\"e\n\x05\x42lock\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12%\n\tvariables\x18\x02 \x03(\x0b\x32\x12.headrace.Variable\x12%\n\toperators\x18\x03 \x03(\x0b\x32\x12.headrace.Operator\"\xad\x03\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04type\x18\x02 \x01(\x0e\x32\x17.headrace.Variable.Type\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x1d\n\x05shape\x18\x04 \x01(\x0b\x32\x0e.headrace.Ints\x12\x11\n\tlod_level\x18\x05 \x01(\r\x12\x13\n\x0bpersistable\x18\x06 \x01(\x08\x12\x0f\n\x07is_data\x18\x07 \x01(\x08\x12\x15\n\rstop_gradient\x18\x08 \x01(\x08\x12\x0f\n\x07rows_of\x18\t \x01(\t\x12/\n\tparameter\x18\n \x01(\x0b\x32\x1c.headrace.Variable.Parameter\x12 \n\x06origin\x18\x0b \x01(\x0b\x32\x10.headrace.Origin\x1a\x35\n\tParameter\x12\x11\n\ttrainable\x18\x01 \x01(\x08\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\"S\n\x04Type\x12\x0e\n\nLOD_TENSOR\x10\x00\x12\x11\n\rSELECTED_ROWS\x10\x01\x12\x14\n\x10LOD_TENSOR_ARRAY\x10\x02\x12\x12\n\x0eLOD_RANK_TABLE\x10\x03\"\xfc\x01\n\x08Operator\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x1e\n\x06inputs\x18\x02 \x03(\x0b\x32\x0e.headrace.Slot\x12\x1f\n\x07outputs\x18\x03 \x03(\x0b\x32\x0e.headrace.Slot\x12\'\n\nattributes\x18\x04 \x03(\x0b\x32\x13.headrace.Attribute\x12%\n\x04role\x18\x05 \x01(\x0e\x32\x17.headrace.Operator.Role\x12 \n\x06origin\x18\x06 \x01(\x0b\x32\x10.headrace.Origin\"/\n\x04Role\x12\x0b\n\x07\x46ORWARD\x10\x00\x12\x0c\n\x08\x42\x41\x43KWARD\x10\x01\x12\x0c\n\x08OPTIMIZE\x10\x02\"\'\n\x04Slot\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tvariables\x18\x02 \x03(\t\"\xe1\x02\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\nbool_value\x18\x02 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x03 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x04 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x05 \x01(\tH\x00\x12&\n\x0b\x62ools_value\x18\x06 \x01(\x0b\x32\x0f.headrace.BoolsH\x00\x12$\n\nints_value\x18\x07 \x01(\x0b\x32\x0e.headrace.IntsH\x00\x12(\n\x0c\x66loats_value\x18\x08 \x01(\x0b\x32\x10.headrace.FloatsH\x00\x12*\n\rstrings_value\x18\t \x01(\x0b\x32\x11.headrace.StringsH\x00\x12\x15\n\x0b\x62lock_value\x18\n \x01(\x05H\x00\x12(\n\x0ctensor_value\x18\x0b \x01(\x0b\x32\x10.headrace.TensorH\x00\x42\x07\n\x05value\"\x17\n\x05\x42ools\x12\x0e\n\x06values\x18\x01 \x03(\x08\"\x16\n\x04Ints\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x18\n\x06\x46loats\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"6\n\x06Origin\x12\x10\n\x08\x66unction\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/program.proto\x12\x08headrace\"?\n\x07Program\x12\x1f\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x0f.headrace.Block\x12\x13\n\x0brandom_seed\x18\x02 \x01(\x03\"e\n\x05\x42lock\x12\x0e\n\x06parent\x18\x01 \x01(\x05\x12%\n\tvariables\x18\x02 \x03(\x0b\x32\x12.headrace.Variable\x12%\n\toperators\x18\x03 \x03(\x0b\x32\x12.headrace.Operator\"\xd5\x04\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04type\x18\x02 \x01(\x0e\x32\x17.headrace.Variable.Type\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x1d\n\x05shape\x18\x04 \x01(\x0b\x32\x0e.headrace.Ints\x12\x11\n\tlod_level\x18\x05 \x01(\r\x12\x13\n\x0bpersistable\x18\x06 \x01(\x08\x12\x0f\n\x07is_data\x18\x07 \x01(\x08\x12\x15\n\rstop_gradient\x18\x08 \x01(\x08\x12\x0f\n\x07rows_of\x18\t \x01(\t\x12/\n\tparameter\x18\n \x01(\x0b\x32\x1c.headrace.Variable.Parameter\x12 \n\x06origin\x18\x0b \x01(\x0b\x32\x10.headrace.Origin\x1a@\n\x0cGradientRule\x12\x0f\n\x07op_type\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x03(\x01\x12\r\n\x05group\x18\x03 \x01(\t\x1a\x9a\x01\n\tParameter\x12\x11\n\ttrainable\x18\x01 \x01(\x08\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12\x34\n\x0bregularizer\x18\x03 \x01(\x0b\x32\x1f.headrace.Variable.GradientRule\x12-\n\x04\x63lip\x18\x04 \x01(\x0b\x32\x1f.headrace.Variable.GradientRule\"S\n\x04Type\x12\x0e\n\nLOD_TENSOR\x10\x00\x12\x11\n\rSELECTED_ROWS\x10\x01\x12\x14\n\x10LOD_TENSOR_ARRAY\x10\x02\x12\x12\n\x0eLOD_RANK_TABLE\x10\x03\"\xfc\x01\n\x08Operator\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x1e\n\x06inputs\x18\x02 \x03(\x0b\x32\x0e.headrace.Slot\x12\x1f\n\x07outputs\x18\x03 \x03(\x0b\x32\x0e.headrace.Slot\x12\'\n\nattributes\x18\x04 \x03(\x0b\x32\x13.headrace.Attribute\x12%\n\x04role\x18\x05 \x01(\x0e\x32\x17.headrace.Operator.Role\x12 \n\x06origin\x18\x06 \x01(\x0b\x32\x10.headrace.Origin\"/\n\x04Role\x12\x0b\n\x07\x46ORWARD\x10\x00\x12\x0c\n\x08\x42\x41\x43KWARD\x10\x01\x12\x0c\n\x08OPTIMIZE\x10\x02\"\'\n\x04Slot\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tvariables\x18\x02 \x03(\t\"\xe1\x02\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\nbool_value\x18\x02 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x03 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x04 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x05 \x01(\tH\x00\x12&\n\x0b\x62ools_value\x18\x06 \x01(\x0b\x32\x0f.headrace.BoolsH\x00\x12$\n\nints_value\x18\x07 \x01(\x0b\x32\x0e.headrace.IntsH\x00\x12(\n\x0c\x66loats_value\x18\x08 \x01(\x0b\x32\x10.headrace.FloatsH\x00\x12*\n\rstrings_value\x18\t \x01(\x0b\x32\x11.headrace.StringsH\x00\x12\x15\n\x0b\x62lock_value\x18\n \x01(\x05H\x00\x12(\n\x0ctensor_value\x18\x0b \x01(\x0b\x32\x10.headrace.TensorH\x00\x42\x07\n\x05value\"\x17\n\x05\x42ools\x12\x0e\n\x06values\x18\x01 \x03(\x08\"\x16\n\x04Ints\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x18\n\x06\x46loats\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"6\n\x06Origin\x12\x10\n\x08\x66unction\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,29 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLOCK']._serialized_start=107
   _globals['_BLOCK']._serialized_end=208
   _globals['_VARIABLE']._serialized_start=211
-  _globals['_VARIABLE']._serialized_end=640
-  _globals['_VARIABLE_PARAMETER']._serialized_start=502
-  _globals['_VARIABLE_PARAMETER']._serialized_end=555
-  _globals['_VARIABLE_TYPE']._serialized_start=557
-  _globals['_VARIABLE_TYPE']._serialized_end=640
-  _globals['_OPERATOR']._serialized_start=643
-  _globals['_OPERATOR']._serialized_end=895
-  _globals['_OPERATOR_ROLE']._serialized_start=848
-  _globals['_OPERATOR_ROLE']._serialized_end=895
-  _globals['_SLOT']._serialized_start=897
-  _globals['_SLOT']._serialized_end=936
-  _globals['_ATTRIBUTE']._serialized_start=939
-  _globals['_ATTRIBUTE']._serialized_end=1292
-  _globals['_BOOLS']._serialized_start=1294
-  _globals['_BOOLS']._serialized_end=1317
-  _globals['_INTS']._serialized_start=1319
-  _globals['_INTS']._serialized_end=1341
-  _globals['_FLOATS']._serialized_start=1343
-  _globals['_FLOATS']._serialized_end=1367
-  _globals['_STRINGS']._serialized_start=1369
-  _globals['_STRINGS']._serialized_end=1394
-  _globals['_TENSOR']._serialized_start=1396
-  _globals['_TENSOR']._serialized_end=1448
-  _globals['_ORIGIN']._serialized_start=1450
-  _globals['_ORIGIN']._serialized_end=1504
+  _globals['_VARIABLE']._serialized_end=808
+  _globals['_VARIABLE_GRADIENTRULE']._serialized_start=502
+  _globals['_VARIABLE_GRADIENTRULE']._serialized_end=566
+  _globals['_VARIABLE_PARAMETER']._serialized_start=569
+  _globals['_VARIABLE_PARAMETER']._serialized_end=723
+  _globals['_VARIABLE_TYPE']._serialized_start=725
+  _globals['_VARIABLE_TYPE']._serialized_end=808
+  _globals['_OPERATOR']._serialized_start=811
+  _globals['_OPERATOR']._serialized_end=1063
+  _globals['_OPERATOR_ROLE']._serialized_start=1016
+  _globals['_OPERATOR_ROLE']._serialized_end=1063
+  _globals['_SLOT']._serialized_start=1065
+  _globals['_SLOT']._serialized_end=1104
+  _globals['_ATTRIBUTE']._serialized_start=1107
+  _globals['_ATTRIBUTE']._serialized_end=1460
+  _globals['_BOOLS']._serialized_start=1462
+  _globals['_BOOLS']._serialized_end=1485
+  _globals['_INTS']._serialized_start=1487
+  _globals['_INTS']._serialized_end=1509
+  _globals['_FLOATS']._serialized_start=1511
+  _globals['_FLOATS']._serialized_end=1535
+  _globals['_STRINGS']._serialized_start=1537
+  _globals['_STRINGS']._serialized_end=1562
+  _globals['_TENSOR']._serialized_start=1564
+  _globals['_TENSOR']._serialized_end=1616
+  _globals['_ORIGIN']._serialized_start=1618
+  _globals['_ORIGIN']._serialized_end=1672
 # @@protoc_insertion_point(module_scope)

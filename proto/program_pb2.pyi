@@ -88,20 +88,49 @@ class Variable(google.protobuf.message.Message):
     LOD_RANK_TABLE: Variable.Type.ValueType  # 3
 
     @typing.final
+    class GradientRule(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OP_TYPE_FIELD_NUMBER: builtins.int
+        SETTINGS_FIELD_NUMBER: builtins.int
+        GROUP_FIELD_NUMBER: builtins.int
+        op_type: builtins.str
+        group: builtins.str
+        @property
+        def settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            op_type: builtins.str = ...,
+            settings: collections.abc.Iterable[builtins.float] | None = ...,
+            group: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["group", b"group", "op_type", b"op_type", "settings", b"settings"]) -> None: ...
+
+    @typing.final
     class Parameter(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         TRAINABLE_FIELD_NUMBER: builtins.int
         LEARNING_RATE_FIELD_NUMBER: builtins.int
+        REGULARIZER_FIELD_NUMBER: builtins.int
+        CLIP_FIELD_NUMBER: builtins.int
         trainable: builtins.bool
         learning_rate: builtins.float
+        @property
+        def regularizer(self) -> global___Variable.GradientRule: ...
+        @property
+        def clip(self) -> global___Variable.GradientRule: ...
         def __init__(
             self,
             *,
             trainable: builtins.bool = ...,
             learning_rate: builtins.float = ...,
+            regularizer: global___Variable.GradientRule | None = ...,
+            clip: global___Variable.GradientRule | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["learning_rate", b"learning_rate", "trainable", b"trainable"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["clip", b"clip", "regularizer", b"regularizer"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["clip", b"clip", "learning_rate", b"learning_rate", "regularizer", b"regularizer", "trainable", b"trainable"]) -> None: ...
 
     NAME_FIELD_NUMBER: builtins.int
     TYPE_FIELD_NUMBER: builtins.int

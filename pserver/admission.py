@@ -35,7 +35,7 @@ def admitted_programs(hello: Message) -> tuple[Program, Program]:
 def _check_ops(block: Block) -> None:
     for op in block.ops:
         with on_behalf_of(op.site):
-            if not isinstance(definition(op.type), Definition):
+            if op.type != "sum_over_shards" and not isinstance(definition(op.type), Definition):
                 raise RuleError("servers do not run it")
             infer(op)  # Now the shapes that are declared are the true ones.
 

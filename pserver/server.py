@@ -4,7 +4,8 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,7 +17,7 @@ from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.job import Control, JobFolder, own_control
 from headrace.core.scope import Scope
-from headrace.proto import journal_pb2, transport
+from headrace.proto import journal_pb2, sums_pb2, transport
 from headrace.proto.frames import Message, ProtocolError, read_message
 from headrace.pserver.admin import admin_service
 from headrace.pserver.admission import MOST_JOIN_BYTES
@@ -26,6 +27,7 @@ from headrace.pserver.rounds import Failure
 from headrace.pserver.session import Session
 from headrace.pserver.shard import Shard
 from headrace.pserver.stream import Stream
+from headrace.pserver.sums import SUMS, ShardSums
 
 _SECONDS_TO_HALT = 3
 
@@ -54,6 +56,7 @@ class Server:
         handlers = [
             grpc.method_handlers_generic_handler(service, exchange),
             rpc.service(SHARDS, shard_answers(self)),
+            rpc.service(SUMS, {"Fetch": self._offer}),
             admin_service(self),
         ]
         lease = self.control.lease_seconds
@@ -71,6 +74,31 @@ class Server:
             models = self.models
         for model in models.values():
             model.session.leave(trainer)
+
+    def link_shards(
+        self,
+        number: int,
+        model: Model,
+        locate: Callable[[int], str | None],
+        credentials: Credentials,
+    ) -> None:
+        """Let a model's shard reach those on the other servers, whose endpoints `locate` gives."""
+        control = self.control
+
+        def connect(server: int) -> rpc.Stub:
+            if (endpoint := locate(server)) is None:
+                raise PeerLost(f"server {server} is not listening")
+            return rpc.Stub(SUMS, f"server {server}", endpoint, credentials, control.lease_seconds)
+
+        model.session.sums = ShardSums(
+            self.index, control.pservers, control.generation, number, connect
+        )
+
+    def _offer(self, request: sums_pb2.SumRequest) -> sums_pb2.SumReply:
+        model = self.models.get(request.model)
+        if not (model and model.session.sums) or request.generation != self.control.generation:
+            raise PeerLost(f"server {self.index} has no such model in this generation")
+        return model.session.sums.answer(request.serial, lambda: model.session.has_ended)
 
     def _exchange(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
@@ -122,6 +150,8 @@ class Server:
             raise
         except Exception as error:  # The program is a stranger's, so it may fail in any way.
             raise ProtocolError(f"it cannot set up the model: {error}") from None
+        locate = partial(self._folder.endpoint, generation=self.control.generation)
+        self.link_shards(hello.header.join.model, model, locate, self._folder.credentials)
         with self._lock:
             for trainer in self.exited:
                 model.session.leave(trainer)
@@ -153,6 +183,7 @@ def serve_program(program: Program, scope: Scope, credentials: Credentials) -> N
     session = Session(shard, journal, 0, op.attr("digest"), "this server")
     server = Server(shard.server, Control(shard.trainers, shard.plan.servers))
     server.models = {0: Model(session)}
+    server.link_shards(0, server.models[0], op.attr("endpoints").__getitem__, credentials)
     server.start(op.attr("endpoint"), credentials)
     try:
         session.wait_until_over()

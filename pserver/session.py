@@ -15,6 +15,7 @@ from headrace.proto.frames import DATA, Message, ProtocolError
 from headrace.proto.service_pb2 import Frame
 from headrace.pserver.rounds import Call, Failure, Rounds
 from headrace.pserver.shard import Shard
+from headrace.pserver.sums import ShardSums
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ class Session:
         self.connected: set[int] = set()
         self.last_round = time.monotonic()
         self._digest, self._digest_from = digest, digest_from
+        self.sums: ShardSums | None = None  # Its server sets this.
         self._sum = np.empty(0)
+        self._stepping = False  # A step is under way in a thread of its own; see `_finish`.
         self._changed = threading.Condition()
 
     @property
@@ -107,7 +110,7 @@ class Session:
     def hold(self) -> tuple[int, int]:
         """The version and the step that it stays at."""
         with self._changed:
-            return self.rounds.hold(), self.shard.step
+            return self.rounds.hold(), self.shard.step + self._stepping
 
     @contextmanager
     def at(self, version: int, keep_holding: bool) -> Iterator[None]:
@@ -116,7 +119,7 @@ class Session:
             self._finish(self.rounds.allow(version))
             self._wait(lambda: self.rounds.version >= version)
             try:
-                if self.rounds.version != version:
+                if self.rounds.version != version or self._stepping:
                     raise PeerLost("the shards are not at one step")
                 yield
             finally:
@@ -128,20 +131,47 @@ class Session:
             self._raise_failure()
 
     def _wait(self, condition: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self.rounds.failure or condition())
+        self._changed.wait_for(lambda: self.rounds.failure or (not self._stepping and condition()))
 
     def _raise_failure(self) -> None:
         if failure := self.rounds.failure:
             raise (PeerLost if failure.recoverable else JobError)(failure.reason)
 
     def _finish(self, arrived: dict[int, Message] | None) -> None:
-        """Do the work of a round that has just completed, if one has."""
+        """Do the work of a round that has just completed, if one has.
+
+        A step that waits for other servers must not hold up the caller, whom they may be awaiting.
+        """
+        if arrived and self.shard.sums_norms and _is_step(arrived):
+            self._stepping = True
+            threading.Thread(target=self._step_apart, args=[arrived], daemon=True).start()
+        else:
+            self._complete(arrived)
+
+    def _step_apart(self, arrived: dict[int, Message]) -> None:
+        with self._changed:
+            self._complete(arrived)
+            self._stepping = False
+
+    def all_sum(self, part: HostArray) -> HostArray:
+        """For the shard's program, which has changed nothing yet. The lock is free meanwhile."""
+        assert self.sums is not None
+        self._changed.release()
+        try:
+            return self.sums.all_sum(part)
+        finally:
+            self._changed.acquire()
+
+    def _complete(self, arrived: dict[int, Message] | None) -> None:
+        step = self.shard.step
         try:
             if arrived:
                 self._perform(arrived)
                 self.last_round = time.monotonic()
         except JobError as error:
-            self.fail(Failure(str(error)))
+            if self._stepping and self.shard.step == step:  # It was not taken after all.
+                self.rounds.version -= 1
+            self.fail(Failure(str(error), recoverable=isinstance(error, PeerLost)))
         except Exception as error:  # Whatever it is, the waiting trainers must hear of it.
             self.rounds.version = -1  # It is unlike the other shards now, and must not be saved.
             self.fail(Failure(f"server {self.shard.server} cannot complete the round: {error}"))
@@ -159,7 +189,7 @@ class Session:
                 if blame := why_skipped(shares):
                     log.warning("skipping step %d, since %s", shard.step, blame)
                 else:
-                    shard.apply(arrived)
+                    shard.apply(arrived, self)
                 shard.step += 1
                 if self.journal:
                     self.journal.add_step(header.end_of_push.call, shares, shard.trainers)
@@ -176,3 +206,7 @@ class Session:
             case _:
                 assert self.journal is not None
                 self.journal.add_note(header.note.call, header.note.json, header.note.finished)
+
+
+def _is_step(arrived: dict[int, Message]) -> bool:
+    return next(iter(arrived.values())).header.HasField("end_of_push")

@@ -27,6 +27,7 @@ class Shard:
         self.plan = Plan.from_json(op.attr("plan"))
         self.held = self.plan.held_by(self.server)
         self.step = 0
+        self.sums_norms = any(x.type == "sum_over_shards" for x in op.attr("sub_block").ops)
         self._scope, self._update = scope, Executor().compile(program)
         [self._weights] = op.input("Weights")
         shares = iter(op.input_variables("X"))
@@ -72,7 +73,7 @@ class Shard:
                     f"not {share.dtype}[{size}]"
                 )
 
-    def apply(self, pushes: Mapping[int, Message]) -> None:
+    def apply(self, pushes: Mapping[int, Message], peers: Any = None) -> None:
         """One optimizer step on the trainers' merged gradient. One that has left weighs nothing."""
         weights = np.zeros(self.trainers)
         factors = merge_weights({k: push.header.end_of_push.share for k, push in pushes.items()})
@@ -82,7 +83,7 @@ class Shard:
             for trainer, share in enumerate(shares):
                 tensors = pushes[trainer].tensors if trainer in pushes else None
                 feed[share.name] = _gradient(name, share, tensors)
-        self._update.run(feed, self._scope, self.step)
+        self._update.run(feed, self._scope, self.step, peers)
 
     def _matrix(self, name: str) -> HostArray:
         held = self._scope.find_var(name)

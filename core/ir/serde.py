@@ -11,11 +11,12 @@ from headrace.core.errors import Origin, ProgramError
 from headrace.core.ir.attributes import AttrType
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Block, Program
-from headrace.core.ir.variable import Parameter, Variable, VarType, as_dtype, as_shape
+from headrace.core.ir.variable import GradientRule, Parameter, Variable, VarType, as_dtype, as_shape
 from headrace.proto import program_pb2 as pb
 
 MOST_NESTED, MOST_AXES = 32, 32
 _FLAGS = ("lod_level", "persistable", "is_data", "stop_gradient", "rows_of")
+_RULES: tuple[Any, ...] = ("regularizer", "clip")
 _LISTS = (AttrType.BOOLS, AttrType.INTS, AttrType.FLOATS, AttrType.STRINGS)
 
 
@@ -78,6 +79,9 @@ def _variable_to_proto(variable: Variable) -> pb.Variable:
     if isinstance(variable, Parameter):
         message.parameter.trainable = variable.trainable
         message.parameter.learning_rate = variable.learning_rate
+        for field in _RULES:
+            if rule := getattr(variable, field):
+                getattr(message.parameter, field).CopyFrom(pb.Variable.GradientRule(**asdict(rule)))
     return message
 
 
@@ -93,6 +97,9 @@ def _variable_from_proto(block: Block, message: pb.Variable) -> Variable:
     }
     if not message.HasField("parameter"):
         return Variable(block, message.name, **fields)
+    for field in filter(message.parameter.HasField, _RULES):
+        rule = getattr(message.parameter, field)
+        fields[field] = GradientRule(rule.op_type, tuple(rule.settings), rule.group)
     trainable, rate = message.parameter.trainable, message.parameter.learning_rate
     return Parameter(block, message.name, trainable=trainable, learning_rate=rate, **fields)
 

@@ -99,10 +99,21 @@ class Variable:
         return f"{type(self).__name__}({self.name}: {self.describe()})"
 
 
+@dataclass(frozen=True)
+class GradientRule:
+    """A clip or a regularizer, as data that can be saved with a program."""
+
+    op_type: str
+    settings: tuple[float, ...]
+    group: str = ""  # The gradients of a named group are clipped by their joint norm.
+
+
 @dataclass(eq=False, repr=False)
 class Parameter(Variable):
     trainable: bool = True
     learning_rate: float = 1.0  # A factor on the optimizer's rate.
+    regularizer: GradientRule | None = None
+    clip: GradientRule | None = None
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:

@@ -53,7 +53,7 @@ def parameter(
     is_bias: bool = False,
 ) -> Parameter:
     options = as_param_attr(attr)
-    return current_block().create_parameter(
+    created = current_block().create_parameter(
         options.name or unique_name.generate(f"{stem}.{'b' if is_bias else 'w'}"),
         shape,
         dtype,
@@ -61,6 +61,10 @@ def parameter(
         trainable=options.trainable,
         learning_rate=options.learning_rate,
     )
+    created.regularizer = created.regularizer or options.regularizer
+    if options.gradient_clip and not created.clip:
+        created.clip = options.gradient_clip.rule_for(created)
+    return created
 
 
 def variable(x: object, layer: str) -> Variable:

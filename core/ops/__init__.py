@@ -8,6 +8,7 @@ from headrace.core.ops import (  # noqa: F401  (importing registers them)
     activations,
     control_flow,
     creation,
+    gradients,
     indexing,
     losses,
     math,

@@ -7,6 +7,7 @@ initialises its shard with the values that one process would have had.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ from headrace.core.ops.traced import RandomKey, RankTable, axis_of
 from headrace.core.primitives.basic import floats, host, view, with_lod
 from headrace.core.primitives.elementwise import apply, cast, full
 from headrace.core.primitives.pointwise import position
+
+# A least-squares fit of sqrt(2) * erfinv(x) / x in powers of -log(1 - x * x), good to 3e-6 for
+# results from -2 to 2.
+_QUANTILE = (1.2533144, 0.32810807, 0.016381476, -0.003393067, -0.00011151165, 4.8384248e-05)
 
 
 @op("-> Out")
@@ -104,6 +109,28 @@ def gaussian_random(
     radius = apply("sqrt", apply("log", 1 - _unit(hashes, dtype)) * -2)
     turn = apply("cos", _unit(apply("mix", hashes, 0), dtype) * math.tau)
     return view(radius * turn * std + mean, *_part(shape, rows)[1])
+
+
+@op("-> Out")
+def truncated_gaussian_random(
+    *,
+    key: RandomKey,
+    stream: int,
+    shape: list[int],
+    dtype: str = "float32",
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    rows: list[int] | None = None,
+) -> Value:
+    """Within two deviations of the mean, by inverting the distribution function."""
+    x = (_unit(_hashes(key, stream, seed, shape, rows), dtype) * 2 - 1) * math.erf(math.sqrt(2))
+    w = -apply("log", 1 - x * x)
+    series = reduce(
+        lambda total, c: total * w + c, _QUANTILE[-3::-1], w * _QUANTILE[-1] + _QUANTILE[-2]
+    )
+    normal = apply("minimum", apply("maximum", x * series, -2), 2)
+    return view(normal * std + mean, *_part(shape, rows)[1])
 
 
 def _hashes(

@@ -148,6 +148,25 @@ def listen_and_serv(op: Operator, lowering: Lowering) -> Written:
     return []
 
 
+class _SumOverShards(Host):
+    """It stays even if this server has no use for the sum, since the others wait for its part."""
+
+    effect = True
+
+
+def _sum_over_shards(link: remote.Link, part: HostArray) -> HostArray:
+    return link.all_sum(part)
+
+
+@structure("sum_over_shards")
+def sum_over_shards(op: Operator, lowering: Lowering) -> Written:
+    """The sum of every server's X, with the same bits on all of them."""
+    part = cast(read_tensor(lowering, *op.input_variables("X")), "float64")
+    total = emit(_SumOverShards([lowering.link, part], [like(part)], _sum_over_shards))
+    [out] = op.output_variables("Out")
+    return [(out, require(total, *out.shape or ()))]
+
+
 @op("X Weights -> Out")
 def merge_states(values: list[Value], weights: Value) -> Value:
     """The weighted mean of the trainers' values, and exactly that value if they all agree.

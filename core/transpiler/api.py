@@ -8,7 +8,7 @@ from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Program
 from headrace.core.transpiler.plan import MIN_BLOCK_SIZE, Plan, place
 from headrace.core.transpiler.server_side import server_program
-from headrace.core.transpiler.trainer_side import trainer_program
+from headrace.core.transpiler.trainer_side import join_backward_ops, trainer_program
 
 
 @dataclass
@@ -51,6 +51,7 @@ class DistributeTranspiler:
             raise ProgramError("only sync_mode=True is supported")
         source = (program or default_main_program()).clone()
         source.startup = startup_program or source.startup
+        join_backward_ops(source)
 
         smallest = self._config.min_block_size if self._config.slice_var_up else math.inf
         self.plan = place(source, len(endpoints), smallest)
@@ -62,6 +63,7 @@ class DistributeTranspiler:
         model = digest(source, source.startup)
         for endpoint, main in self._servers.items():
             main.global_block().ops[0].set_attr("endpoint", endpoint)
+            main.global_block().ops[0].set_attr("endpoints", endpoints)
             main.global_block().ops[0].set_attr("digest", model)
         job = {"endpoints": endpoints, "digest": model, "trainer": trainer_id, "trainers": trainers}
         for name, value in (job | {"plan": self.plan.to_json()}).items():

@@ -111,12 +111,12 @@ def written_state(program: Program) -> list[Variable]:
     ]
 
 
-def table_names(program: Program) -> Collection[str]:
-    """The parameters that the model reads through sparse lookups and in no other way."""
+def table_names(program: Program, sparse_only: bool = True) -> Collection[str]:
+    """The parameters that the model reads through (sparse) lookups and in no other way."""
     sparse, dense = set(), set()
     for block in program.blocks:
         for op in block.ops:
-            if op.type == "lookup_table" and op.all_attrs().get("is_sparse"):
+            if op.type == "lookup_table" and (op.all_attrs().get("is_sparse") or not sparse_only):
                 sparse.update(op.input("W"))
             elif op.role is Role.FORWARD and not op.has_attr("sub_block"):
                 dense.update(op.input_arg_names)

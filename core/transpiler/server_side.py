@@ -35,9 +35,11 @@ def server_program(program: Program, plan: Plan, server: int, trainers: int) -> 
         if name in builder.held:
             merged = step.create_var(grad)
             step.append_op("merge_gradients", receive(name, block.var(grad)), {"Out": merged})
-    owned = _owned_ops(program)
+    owned, owners = _owned_ops(program)
     for op, owner in owned:
-        if owner is None or owner in builder.held:
+        if op.type == "squared_norms":
+            builder.take_norms(op, owners, alone=plan.servers == 1)
+        elif owner is None or owner in builder.held:
             builder.copy(op)
     # State that the optimizer reads, such as a schedule's counter, each server works out itself.
     computed = {name for op, _ in owned for name in op.output_arg_names}
@@ -56,10 +58,11 @@ def server_program(program: Program, plan: Plan, server: int, trainers: int) -> 
     return builder.main
 
 
-def _owned_ops(program: Program) -> list[tuple[Operator, str | None]]:
+def _owned_ops(program: Program) -> tuple[list[tuple[Operator, str | None]], dict[str, str]]:
     """The ops that follow the gradients, each with the parameter whose rows it works on.
 
-    One with no owner, such as a learning rate's, runs on every server.
+    One with no owner, such as a learning rate's, runs on every server. Also returns the
+    parameter that each variable goes with.
     """
     block, backward = program.global_block(), backward_op(program)
     updated = {name for op in block.ops if op.role is Role.OPTIMIZE for name in op.output_arg_names}
@@ -69,6 +72,8 @@ def _owned_ops(program: Program) -> list[tuple[Operator, str | None]]:
     owned: list[tuple[Operator, str | None]] = []
     for op in needed_ops([op for op in block.ops if op is not backward], updated):
         found = {owners[name] for name in op.input_arg_names if name in owners}
+        if op.type == "squared_norms" and owners.keys() >= set(op.input("X")):
+            found.clear()  # Servers add up their parts of these.
         owner = min(found, default=None)
         if any(block.var(name).is_data for name in op.input_arg_names):
             raise op.site.error("the optimizer depends on it, but servers never see the data")
@@ -80,16 +85,20 @@ def _owned_ops(program: Program) -> list[tuple[Operator, str | None]]:
             )
         owners |= dict.fromkeys(op.output_arg_names, owner) if owner else {}
         owned.append((op, owner))
-    return owned
+    return owned, owners
 
 
 def _keeps_rows(op: Operator, parameter: Variable) -> bool:
-    inputs = [op.block.var(name).shape for name in op.input_arg_names]
-    outputs = [op.block.var(name).shape for name in op.output_arg_names]
+    if op.type == "limit_norm":  # Its norms may have any shape.
+        return True
+    inputs, outputs = (
+        {variable.shape for variable in map(op.block.var, names) if not variable.rows_of}
+        for names in (op.input_arg_names, op.output_arg_names)
+    )
     return (
-        set(outputs) == {parameter.shape}
-        and set(inputs) <= {parameter.shape, (1,)}
-        and op.type != "mul"
+        outputs <= {parameter.shape}
+        and inputs <= {parameter.shape, (1,)}
+        and op.type not in ("mul", "matmul")
     )
 
 
@@ -109,6 +118,21 @@ class _ServerBuilder:
         for name in (*op.input_arg_names, *op.output_arg_names):
             self.declare(op.block.var(name))
         _append_copy(self.step, op)
+
+    def take_norms(self, op: Operator, owners: dict[str, str], alone: bool) -> None:
+        """Every server brings a part of every norm, which is 0 if it holds none of those rows."""
+        [name], count = op.output("Out"), op.attr("count")
+        pairs = zip(op.input("X"), op.attr("groups"), strict=True)
+        groups = {grad: group for grad, group in pairs if owners[grad] in self.held}
+        norms = self.step.create_var(name, [count], "float64")
+        if groups:
+            attrs = {"groups": list(groups.values()), "count": count}
+            self.step.append_op(op.type, {"X": list(groups)}, {"Out": norms}, attrs)
+        else:
+            attrs = {"shape": [count], "dtype": "float64", "value": 0.0}
+            self.step.append_op("fill_constant", {}, {"Out": norms}, attrs)
+        if not alone:
+            self.step.append_op("sum_over_shards", {"X": norms}, {"Out": norms})
 
     def declare(self, variable: Variable) -> None:
         """State is declared with this server's rows, and gets its init op for just those."""

@@ -1,6 +1,7 @@
 """The trainer's programs: pull, forward, backward, push."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from headrace.core.errors import ProgramError
 from headrace.core.ir.operator import Operator, Role
@@ -85,11 +86,31 @@ def check_gradients(program: Program) -> Variable:
     return finite
 
 
+def join_backward_ops(program: Program) -> None:
+    """Make one backward op of those from several calls of `minimize`: a step is one push."""
+    block = program.global_block()
+    found = [op for op in block.ops if op.type == "backward"]
+    for first, op in product(found[:1], found[1:]):
+        if any(op.input(slot) != first.input(slot) for slot in ("Loss", "Blocked")):
+            raise op.site.error(
+                "to be distributed, all calls of minimize need the same loss and no_grad_set; "
+                "add the losses up"
+            )
+        for x, grad in zip(op.input_variables("X"), op.output("Grad"), strict=True):
+            if isinstance(x, Parameter) and x.name in first.input("X"):
+                raise op.site.error(
+                    f"two optimizers update {x.name!r}; give each its own parameter_list"
+                )
+            first.inputs["X"].append(x.name)
+            first.outputs["Grad"].append(grad)
+        block.ops.remove(op)
+
+
 def backward_op(program: Program) -> Operator:
     ops = program.global_block().ops
     found = [op for op in ops if op.type == "backward"]
     if len(found) != 1 or not any(op.role is Role.OPTIMIZE for op in ops):
-        raise ProgramError("to be distributed, a program needs one call of an optimizer's minimize")
+        raise ProgramError("to be distributed, a program needs a call of an optimizer's minimize")
     return found[0]
 
 

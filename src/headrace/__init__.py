@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from headrace.core import initializer, layers, optimizer
+from headrace.core import clip, initializer, layers, optimizer, regularizer
 from headrace.core.backends import CPUPlace, CUDAPlace
 from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
@@ -65,6 +65,7 @@ __all__ = [
     "VarType",
     "Variable",
     "append_backward",
+    "clip",
     "create_lod_tensor",
     "default_main_program",
     "default_startup_program",
@@ -76,6 +77,7 @@ __all__ = [
     "metrics",
     "optimizer",
     "program_guard",
+    "regularizer",
     "scope_guard",
     "unique_name",
 ]

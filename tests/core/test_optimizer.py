@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import headrace as hr
 from headrace import layers as L
 from headrace import optimizer
+from headrace.core.optimizer.base import Method
 from headrace.core.transpiler.trainer_side import check_gradients
 
 from support.random_programs import state
@@ -14,7 +15,14 @@ OPTIMIZERS = {
     "Momentum": optimizer.Momentum(0.1, 0.9),
     "Momentum-nesterov": optimizer.Momentum(0.1, 0.9, use_nesterov=True),
     "Adagrad": optimizer.Adagrad(0.1, initial_accumulator_value=0.1),
+    "DecayedAdagrad": optimizer.DecayedAdagrad(0.1),
     "Adam": optimizer.Adam(0.1),
+    "AdamW": optimizer.AdamW(0.1),
+    "Adamax": optimizer.Adamax(0.1),
+    "RMSProp": optimizer.RMSProp(0.1, momentum=0.5),
+    "RMSProp-centered": optimizer.RMSProp(0.1, centered=True),
+    "Adadelta": optimizer.Adadelta(),
+    "Ftrl": optimizer.Ftrl(0.1, 0.01),
 }
 every_optimizer = pytest.mark.parametrize("chosen", OPTIMIZERS.values(), ids=OPTIMIZERS)
 # Repeated ids, rows that are left out after use, a padding id, and batches with no ids at all.
@@ -50,7 +58,7 @@ def trained(chosen, model, is_sparse, batches=BATCHES):
 
 
 def test_every_optimizer_is_tested():
-    assert set(map(type, OPTIMIZERS.values())) == set(optimizer.Optimizer.__subclasses__())
+    assert set(map(type, OPTIMIZERS.values())) == {*Method.__subclasses__(), optimizer.AdamW}
 
 
 def assert_sparse_equals_dense(chosen, model):
@@ -62,7 +70,7 @@ def assert_sparse_equals_dense(chosen, model):
 
 
 @every_optimizer
-def test_is_sparse_never_changes_the_result(chosen):
+def test_is_sparse_never_changes_the_result(chosen, interpreted):
     assert_sparse_equals_dense(chosen, outside_a_loop)
 
 

@@ -75,7 +75,11 @@ def test_a_refused_parameter_leaves_no_trace(name, shape, dtype, problem):
 
 
 def test_a_frozen_parameter_stays_and_another_moves_at_its_own_rate():
-    attrs = hr.ParamAttr("a"), hr.ParamAttr("b", learning_rate=3), hr.ParamAttr("c", None, 1, False)
+    attrs = (
+        hr.ParamAttr("a"),
+        hr.ParamAttr("b", learning_rate=3),
+        hr.ParamAttr("c", trainable=False),
+    )
     total = L.sums([L.create_parameter([1], "float32", attr=x, is_bias=True) for x in attrs])
     hr.optimizer.SGD(0.5).minimize(total)
     parameters = initialised()

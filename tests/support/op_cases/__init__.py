@@ -13,4 +13,4 @@ CASES = [
 ]
 
 # These only move values between processes, or hold them back. The transpiler's tests run them.
-NEED_SERVERS = {"send", "recv", "listen_and_serv", "keep_state"}
+NEED_SERVERS = {"send", "recv", "listen_and_serv", "keep_state", "sum_over_shards"}

@@ -1,12 +1,14 @@
 """Constants and random numbers."""
 
 import numpy as np
+from scipy import stats
 
 from headrace import layers as L
 
 from support.op_cases.case import (
     Case,
     X,
+    raw,
 )
 
 
@@ -25,8 +27,16 @@ def unit(hashes):
 HASHES = hashed(hashed(hashed(0, 0), 7), np.arange(12).reshape(3, 4))
 
 
+def near_truncated_normal():
+    """Its quantile function is a fit, which is less exact than the table demands."""
+    attrs = {"shape": [3, 4], "dtype": "float64", "mean": 2, "std": 5, "seed": 7, "stream": 1}
+    [found] = raw("truncated_gaussian_random", **attrs)()
+    return L.abs(found - L.assign(stats.truncnorm.ppf(unit(HASHES), -2, 2, 2, 5))) < 2e-5
+
+
 # fmt: off
 CASES = [
+    Case("truncated_gaussian_random", near_truncated_normal, lambda: np.ones((3, 4), bool)),
     Case("fill_constant", lambda: L.fill_constant([2], "int64", 2**60 + 1) - 2**60,
          lambda: np.array([1, 1])),
     Case("fill_constant_batch_size_like",
