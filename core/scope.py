@@ -1,5 +1,6 @@
 """Scopes: where parameters and other state live between runs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,13 @@ class Stored(ABC):
     @abstractmethod
     def write(self, values: HostArray) -> None:
         """Take a copy of flat `values`, which have the right size and dtype."""
+
+    @abstractmethod
+    def read_rows(self, rows: range) -> HostArray:
+        """Like `read`, for a run of rows. A table may be too large to be read whole."""
+
+    @abstractmethod
+    def write_rows(self, rows: range, values: HostArray) -> None: ...
 
     def get_tensor(self) -> "Stored":
         return self
@@ -61,6 +69,16 @@ class DeviceTensor(Stored):
 
     def write(self, values: HostArray) -> None:
         self.array = self.backend.upload(values)
+
+    def read_rows(self, rows: range) -> HostArray:
+        return self.backend.download(self._window(rows))
+
+    def write_rows(self, rows: range, values: HostArray) -> None:
+        self.backend.overwrite(self._window(rows), values)
+
+    def _window(self, rows: range) -> Array:
+        width = math.prod(self.dims[1:])
+        return self.array[rows.start * width : rows.stop * width]
 
 
 class Scope:

@@ -233,7 +233,7 @@ global___EndOfPush = EndOfPush
 
 @typing.final
 class Assign(google.protobuf.message.Message):
-    """Trainer 0's carries the new value."""
+    """Trainer 0's carries the new value, of the whole or of the rows that it lists."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -255,7 +255,7 @@ global___Assign = Assign
 
 @typing.final
 class Sum(google.protobuf.message.Message):
-    """Carries a float64 tensor, and is answered with the sum of all trainers'."""
+    """Carries a float64 tensor, and is answered with the sum of all trainers'. Bytes are joined."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

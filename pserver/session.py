@@ -200,9 +200,11 @@ class Session:
                     )
                 shard.write(header.assign.parameter, arrived[0].tensors)
                 if self.journal:
-                    self.journal.add_note(header.assign.call, "null", True, assigned=True)
+                    self.journal.add_assignment(header.assign.call)
             case "sum":
-                self._sum = np.sum([m.tensors["", DATA] for m in arrived.values()], axis=0)
+                parts = [message.tensors["", DATA] for message in arrived.values()]
+                are_bytes = parts[0].dtype == np.uint8
+                self._sum = np.concatenate(parts) if are_bytes else np.sum(parts, axis=0)
             case _:
                 assert self.journal is not None
                 self.journal.add_note(header.note.call, header.note.json, header.note.finished)

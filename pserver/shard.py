@@ -53,9 +53,15 @@ class Shard:
         return matrix.ravel()
 
     def write(self, name: str, tensors: Mapping[Key, HostArray]) -> None:
-        if name in self.held:
+        if name not in self.held:
+            return
+        matrix, data = self._matrix(name), tensors[name, DATA]
+        if (rows := tensors.get((name, ROWS))) is None:
             stored = self._scope.tensors[name]
-            stored.set(tensors[name, DATA].reshape(stored.dims))
+            stored.set(data.reshape(stored.dims))
+        else:
+            rows = checked(f"{name!r} row", len(matrix), None, rows)
+            matrix[rows] = data.reshape(len(rows), matrix.shape[1])
 
     def check_push(self, push: Message) -> None:
         """Row numbers are checked as they are fed, which is also before any weight changes."""

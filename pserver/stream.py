@@ -59,8 +59,9 @@ class Stream:
                 session.arrive(message)
                 yield from self._reply()
             case "sum":
-                if message.tensors.get(("", DATA), np.empty(0, bool)).dtype != np.float64:
-                    raise ProtocolError("a sum carries no float64 tensor")
+                sent = message.tensors.get(("", DATA))
+                if sent is None or sent.dtype not in (np.float64, np.uint8):
+                    raise ProtocolError("a sum carries no float64 tensor, nor bytes")
                 yield from self._reply([(("", DATA), session.sum(message))])
             case "leave":
                 session.leave(self._trainer, header.leave.exiting)

@@ -90,6 +90,7 @@ class Client:
         self._share.not_finite[:] = not_finite
 
     def all_sum(self, values: HostArray) -> HostArray:
+        """Bytes are not added up, but joined in the order of the trainers."""
         with self._talking():
             request = pb.Frame(sum=pb.Sum(call=self.call))
             self._connections[0].send(self.step, request, [(("", DATA), values)])
@@ -101,10 +102,10 @@ class Client:
             self._connections[0].send(self.step, request)
             self._reply(0)
 
-    def assign(self, name: str, values: HostArray) -> None:
+    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
         """Trainer 0's values win."""
         if self.rank == 0:
-            self.push(name, None, values)
+            self.push(name, _index(rows), values)
         self._current.discard(name)
         self._send_all(pb.Frame(assign=pb.Assign(call=self.call, parameter=name)))
         self.catch_up()  # So that a disagreement is reported here, and nothing piles up.
@@ -129,8 +130,8 @@ class Client:
                 connection.abandon(self._model, reason)
             self.disconnect()
 
-    def read(self, name: str) -> HostArray:
-        value = self.pull([(name, None)])[0]
+    def read(self, name: str, rows: range | None = None) -> HostArray:
+        value = self.pull([(name, _index(rows))])[0]
         return value.copy() if value is self._whole.get(name) else value
 
     def _target(self, name: str, rows: Index | None) -> HostArray:
@@ -220,6 +221,10 @@ def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
         )
         parts[server] = local[places], places
     return parts
+
+
+def _index(rows: range | None) -> Index | None:
+    return None if rows is None else np.arange(rows.start, rows.stop)
 
 
 def _rows(placement: Placement, flat: HostArray, part: Index | slice) -> HostArray:

@@ -8,11 +8,13 @@ from headrace.core.scope import Stored
 
 
 class Forwarded(Stored):
+    """`read(name)` and `write(name, values)` do the work. A last argument is a range of rows."""
+
     def __init__(
         self,
         variable: Variable,
-        read: Callable[[str], HostArray],
-        write: Callable[[str, HostArray], None],
+        read: Callable[..., HostArray],
+        write: Callable[..., None],
     ) -> None:
         super().__init__(variable.name, variable.shape or (), variable.dtype)
         self._read, self._write = read, write
@@ -22,3 +24,9 @@ class Forwarded(Stored):
 
     def write(self, values: HostArray) -> None:
         self._write(self.name, values)
+
+    def read_rows(self, rows: range) -> HostArray:
+        return self._read(self.name, rows)
+
+    def write_rows(self, rows: range, values: HostArray) -> None:
+        self._write(self.name, values, rows)

@@ -39,17 +39,18 @@ class Group(ABC):
         """Unless `exact`, it waits for nothing and may lack the last steps."""
 
     @abstractmethod
-    def all_sum(self, values: HostArray) -> HostArray: ...
+    def joined(self, content: bytes) -> bytes:
+        """Every trainer's, one after another."""
 
     @abstractmethod
     def note(self, json: str, finished: bool) -> None:
         """Put the call's result in the journal, or what it needs in order to go on from here."""
 
     @abstractmethod
-    def read(self, name: str) -> HostArray: ...
+    def read(self, name: str, rows: range | None = None) -> HostArray: ...
 
     @abstractmethod
-    def assign(self, name: str, values: HostArray) -> None: ...
+    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None: ...
 
     @abstractmethod
     def reader(self, program: Program) -> Program:

@@ -93,17 +93,17 @@ class LaunchedGroup(Group):
             self._pass_on(self._client.tally)
         return self._client.tally
 
-    def all_sum(self, values: HostArray) -> HostArray:
-        return self._client.all_sum(values)
+    def joined(self, content: bytes) -> bytes:
+        return self._client.all_sum(np.frombuffer(content, np.uint8)).tobytes()
 
     def note(self, json: str, finished: bool) -> None:
         self._client.note(json, finished)
 
-    def read(self, name: str) -> HostArray:
-        return self._client.read(name)
+    def read(self, name: str, rows: range | None = None) -> HostArray:
+        return self._client.read(name, rows)
 
-    def assign(self, name: str, values: HostArray) -> None:
-        self._client.assign(name, values)
+    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+        self._client.assign(name, values, rows)
 
     def reader(self, program: Program) -> Program:
         return reading_from_servers(program, self._client.plan)

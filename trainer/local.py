@@ -69,20 +69,22 @@ class LocalGroup(Group):
             self.wait()
         return self._journal.tally
 
-    def all_sum(self, values: HostArray) -> HostArray:
-        return values
+    def joined(self, content: bytes) -> bytes:
+        return content
 
     def note(self, json: str, finished: bool) -> None:
         with self._interrupts.deferred():
             self._journal.add_note(self._call, json, finished)
 
-    def read(self, name: str) -> HostArray:
-        return self._task.scope.tensors[name].read()
+    def read(self, name: str, rows: range | None = None) -> HostArray:
+        held = self._task.scope.tensors[name]
+        return held.read_rows(rows or range(held.dims[0]))
 
-    def assign(self, name: str, values: HostArray) -> None:
+    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+        held = self._task.scope.tensors[name]
         with self._interrupts.deferred():
-            self._task.scope.tensors[name].write(values)
-            self._journal.add_note(self._call, "null", True, assigned=True)
+            held.write_rows(rows or range(held.dims[0]), values)
+            self._journal.add_assignment(self._call)
 
     def reader(self, program: Program) -> Program:
         return program

@@ -183,7 +183,9 @@ class Trainer:
                 values = dict(zip(names, map(np.asarray, fetched), strict=True))
                 for name, metric in chosen.items():
                     sums[name] += metric.measure(share, *(values[x.name] for x in metric.inputs))
-            return {name: float(m.result(group.all_sum(sums[name]))) for name, m in chosen.items()}
+            joined = {name: np.frombuffer(group.joined(sums[name].tobytes())) for name in chosen}
+            totals = {name: x.reshape(group.size, -1).sum(0) for name, x in joined.items()}
+            return {name: float(m.result(totals[name])) for name, m in chosen.items()}
 
         listed = ", ".join(f"{name}: {type(metric).__name__}" for name, metric in chosen.items())
         arguments = self._identity(data) | {"metrics": listed, "of": ", ".join(names)}

@@ -72,6 +72,9 @@ class Backend(ABC):
     def gemm(self, dtype: str) -> Callable[..., None]:
         """A function `(transpose_a, transpose_b, m, n, k, a, b, out)` for row-major matrices."""
 
+    def overwrite(self, target: Array, values: HostArray) -> None:
+        target[:] = values
+
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
     ) -> Callable[..., None]:

@@ -68,12 +68,17 @@ class Journal:
                 f"the data and the learning rate. The last: {record.tally.notice}"
             )
 
-    def add_note(self, call: pb.Call, note: str, finished: bool, assigned: bool = False) -> None:
+    def add_note(self, call: pb.Call, note: str, finished: bool) -> None:
         record = self._record(call)
         record.note, record.finished = note, finished
-        record.changed_weights |= assigned
-        self.changed |= assigned
         record.tally.CopyFrom(_emptied(record.tally))
+        self.entries += 1
+
+    def add_assignment(self, call: pb.Call) -> None:
+        """It is a call of its own, or part of one whose note must stay."""
+        record = self._record(call)
+        record.finished = call.name == "assign"
+        record.changed_weights = self.changed = True
         self.entries += 1
 
     def _record(self, call: pb.Call) -> pb.Record:

@@ -58,13 +58,16 @@ def parse(data: bytes) -> Program:
 
 def digest(*programs: Program) -> str:
     """Equal for programs that differ only in the files and lines that made them."""
-    hashed = hashlib.sha256()
-    for message in map(to_proto, programs):
-        for block in message.blocks:
-            for item in (*block.variables, *block.operators):
-                item.ClearField("origin")
-        hashed.update(message.SerializeToString(deterministic=True))
-    return hashed.hexdigest()
+    return hashlib.sha256(b"".join(map(anonymous, programs))).hexdigest()
+
+
+def anonymous(program: Program) -> bytes:
+    """Serialised without the files and lines that made it."""
+    message = to_proto(program)
+    for block in message.blocks:
+        for item in (*block.variables, *block.operators):
+            item.ClearField("origin")
+    return message.SerializeToString(deterministic=True)
 
 
 def _variable_to_proto(variable: Variable) -> pb.Variable:

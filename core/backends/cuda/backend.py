@@ -42,6 +42,10 @@ class CudaBackend(Backend):
             self._gpu.write(copy, np.ascontiguousarray(array))
         return copy
 
+    def overwrite(self, target: Array, values: HostArray) -> None:
+        with self._gpu.current():
+            self._gpu.write(target, np.ascontiguousarray(values))
+
     def download(self, array: Array) -> HostArray:
         with self._gpu.current():
             return self._gpu.read(array)
