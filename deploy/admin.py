@@ -6,9 +6,9 @@ from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import JobFolder
 from headrace.core.rpc import Stub, Unauthenticated
-from headrace.proto import service_pb2 as pb
+from headrace.proto import admin_pb2 as pb
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["Admin"]
+_SERVICE = pb.DESCRIPTOR.services_by_name["Supervision"]
 _PATIENCE_SECONDS = 5
 
 

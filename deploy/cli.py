@@ -8,23 +8,19 @@ import sys
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError
 from headrace.core.job import (
     KEEP_CHECKPOINTS,
     LEASE_SECONDS,
     MOST_TRAINERS,
     JobFolder,
-    own_credentials,
 )
+from headrace.deploy.admin_cli import AsJson, JobDir, admin
 from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
-
-if TYPE_CHECKING:
-    from headrace.deploy.admin import Admin
 
 app = typer.Typer(
     help="Distributed training with parameter servers.",
@@ -32,15 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-admin = typer.Typer(help="Ask a running job about itself.", no_args_is_help=True)
 app.add_typer(admin, name="admin")
-
-JobDir = Annotated[Path | None, typer.Option(help="The folder of the job.")]
-Endpoint = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="One of its servers.")]
-TokenFile = Annotated[
-    Path | None, typer.Option(help="For --endpoint: the file `token` in the job's folder.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 class Mode(StrEnum):
@@ -159,48 +147,8 @@ def inspect(
     raise typer.Exit(any(entry["damage"] for entry in entries))
 
 
-@admin.command()
-def status(
-    job_dir: JobDir = None,
-    endpoint: Endpoint = None,
-    token_file: TokenFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """The job's step, each trainer's state, and whom it is waiting for."""
-    from headrace.deploy import tables
-
-    answer = _connect(job_dir, endpoint, token_file).status()
-    print(json.dumps(answer) if as_json else tables.status(answer))
-
-
-@admin.command()
-def params(
-    job_dir: JobDir = None,
-    endpoint: Endpoint = None,
-    token_file: TokenFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """The parameters in the order of their creation, and which server holds which rows."""
-    from headrace.deploy import tables
-
-    answer = _connect(job_dir, endpoint, token_file).params()
-    print(json.dumps(answer) if as_json else tables.params(answer))
-
-
 def main() -> None:
     try:
         app(prog_name="headrace")
     except (JobError, OSError, ValueError) as error:
         sys.exit(f"headrace: {error}")
-
-
-def _connect(job_dir: Path | None, endpoint: str | None, token_file: Path | None) -> Admin:
-    from headrace.deploy.admin import Admin
-
-    if endpoint is not None:
-        if token_file:
-            return Admin(endpoint, Credentials(token_file))
-        return Admin(endpoint, JobFolder(job_dir).credentials if job_dir else own_credentials())
-    if job_dir is None:
-        raise typer.BadParameter("give --job-dir or --endpoint")
-    return Admin.of_job(JobFolder(job_dir))

@@ -14,12 +14,12 @@ from headrace.core.notices import say
 from headrace.core.rpc import Stub
 from headrace.deploy.roll import Roll
 from headrace.deploy.settings import Settings
+from headrace.proto import admin_pb2
 from headrace.proto import launch_pb2 as pb
-from headrace.proto import service_pb2
-from headrace.proto.service_pb2 import StatusReply
+from headrace.proto.admin_pb2 import StatusReply
 
 STALL_SECONDS = 60
-_ADMIN = service_pb2.DESCRIPTOR.services_by_name["Admin"]
+_SUPERVISION = admin_pb2.DESCRIPTOR.services_by_name["Supervision"]
 _POLL_SECONDS = 1.0
 _NEWS_SECONDS = 0.6  # How long a process's exit may take to be reported.
 _CULPRIT_SECONDS = 5  # How long a trainer that broke the job gets to say why.
@@ -220,7 +220,7 @@ class Generation:
         control = self._control
         if server not in self._stubs and (at := self._folder.endpoint(server, control.generation)):
             credentials, name = self._settings.credentials, f"pserver {server}"
-            self._stubs[server] = Stub(_ADMIN, name, at, credentials, control.lease_seconds)
+            self._stubs[server] = Stub(_SUPERVISION, name, at, credentials, control.lease_seconds)
             self._answered[server] = time.monotonic()
         return self._stubs.get(server)
 

@@ -69,6 +69,8 @@ class Share(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     NOT_FINITE_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    TIMES_FIELD_NUMBER: builtins.int
     weight: builtins.float
     additive: builtins.bool
     """Add the gradients up instead of taking their weighted mean."""
@@ -79,10 +81,14 @@ class Share(google.protobuf.message.Message):
     samples: builtins.int
     checksum: builtins.int
     """Of its feed, or 0 if none was taken."""
+    epoch: builtins.int
+    """From 1 in `fit`, and otherwise 0."""
     @property
     def not_finite(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Parameters whose gradients are not. Any skips the step."""
 
+    @property
+    def times(self) -> global___Times: ...
     def __init__(
         self,
         *,
@@ -93,10 +99,39 @@ class Share(google.protobuf.message.Message):
         samples: builtins.int = ...,
         checksum: builtins.int = ...,
         not_finite: collections.abc.Iterable[builtins.str] | None = ...,
+        epoch: builtins.int = ...,
+        times: global___Times | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["additive", b"additive", "checksum", b"checksum", "loss", b"loss", "merged_loss", b"merged_loss", "not_finite", b"not_finite", "samples", b"samples", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["times", b"times"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["additive", b"additive", "checksum", b"checksum", "epoch", b"epoch", "loss", b"loss", "merged_loss", b"merged_loss", "not_finite", b"not_finite", "samples", b"samples", "times", b"times", "weight", b"weight"]) -> None: ...
 
 global___Share = Share
+
+@typing.final
+class Times(google.protobuf.message.Message):
+    """The seconds that a process has spent on each kind of work."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    COMPUTE_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    data: builtins.float
+    compute: builtins.float
+    network: builtins.float
+    waiting: builtins.float
+    def __init__(
+        self,
+        *,
+        data: builtins.float = ...,
+        compute: builtins.float = ...,
+        network: builtins.float = ...,
+        waiting: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute", b"compute", "data", b"data", "network", b"network", "waiting", b"waiting"]) -> None: ...
+
+global___Times = Times
 
 @typing.final
 class Tally(google.protobuf.message.Message):

@@ -11,7 +11,7 @@ import grpc
 
 from headrace.core import rpc
 from headrace.core.errors import JobError
-from headrace.proto import service_pb2 as pb
+from headrace.proto import admin_pb2 as pb
 from headrace.pserver.models import Model
 from headrace.pserver.rounds import Failure
 
@@ -28,7 +28,7 @@ def admin_service(server: Server) -> grpc.GenericRpcHandler:
         "Checkpoint": _checkpoint,
     }
     return rpc.service(
-        pb.DESCRIPTOR.services_by_name["Admin"],
+        pb.DESCRIPTOR.services_by_name["Supervision"],
         {name: partial(answer, server) for name, answer in answers.items()},
     )
 

@@ -17,7 +17,7 @@ from headrace.core.checkpoint.keeper import Keeper
 from headrace.core.errors import CheckpointError, JobError, PeerLost
 from headrace.core.job import JobFolder
 from headrace.core.rpc import Stub
-from headrace.proto import service_pb2 as pb
+from headrace.proto import admin_pb2 as pb
 from headrace.pserver.models import Model
 from headrace.pserver.rounds import Failure
 

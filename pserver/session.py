@@ -112,6 +112,12 @@ class Session:
         with self._changed:
             return self.rounds.hold(), self.shard.step + self._stepping
 
+    def release(self) -> None:
+        """The time that it was held for is no stall."""
+        with self._changed:
+            self.last_round = time.monotonic()
+            self._finish(self.rounds.allow(None))
+
     @contextmanager
     def at(self, version: int, keep_holding: bool) -> Iterator[None]:
         """Catch up with `version`. Inside the block nothing else touches the shard."""

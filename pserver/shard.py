@@ -1,16 +1,19 @@
 """A server's rows of the parameters, and the program that updates them."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from headrace.core import tracing
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.journal import merge_weights
 from headrace.core.executor import Executor
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
+from headrace.core.orders import Override
 from headrace.core.primitives.indices import checked
 from headrace.core.scope import DeviceTensor, Scope
 from headrace.core.tensors import SelectedRows
@@ -26,7 +29,8 @@ class Shard:
         self.trainers: int = op.attr("trainers")
         self.plan = Plan.from_json(op.attr("plan"))
         self.held = self.plan.held_by(self.server)
-        self.step = 0
+        self.program, self.step, self.override = program, 0, Override(scope)
+        self.compute_seconds = 0.0
         self.sums_norms = any(x.type == "sum_over_shards" for x in op.attr("sub_block").ops)
         self._scope, self._update = scope, Executor().compile(program)
         [self._weights] = op.input("Weights")
@@ -89,7 +93,15 @@ class Shard:
             for trainer, share in enumerate(shares):
                 tensors = pushes[trainer].tensors if trainer in pushes else None
                 feed[share.name] = _gradient(name, share, tensors)
+        self._run_update(feed, peers)
+
+    def _run_update(self, feed: Mapping[str, Any], peers: Any) -> None:
+        began = time.perf_counter()
+        self.override.prepare(self.step)
         self._update.run(feed, self._scope, self.step, peers)
+        self.compute_seconds += time.perf_counter() - began
+        tracing.record("update", "compute", began, step=self.step)
+        tracing.flush()
 
     def _matrix(self, name: str) -> HostArray:
         held = self._scope.find_var(name)

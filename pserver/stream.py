@@ -5,6 +5,7 @@ is being applied, and queues stay bounded.
 """
 
 from collections.abc import Iterable, Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Stream:
     def __init__(self, session: Session, trainer: int) -> None:
         self._session, self._shard, self._trainer = session, session.shard, trainer
         self._staging: dict[Key, HostArray] = {}
+        self._heard = perf_counter()  # When the message in hand had been read.
+        self._waited = 0.0  # For messages that have no reply, since the last reply.
 
     def serve(self, frames: Iterator[bytes]) -> Iterator[bytes]:
         self._session.wait_for_turn(self._trainer)
@@ -40,6 +43,7 @@ class Stream:
             if message.header.trainer != self._trainer:
                 raise ProtocolError(f"it is stamped for trainer {message.header.trainer}")
             if self._session.hears(message.header):
+                self._heard = perf_counter()
                 yield from self._answer(message)
 
     def _answer(self, message: Message) -> Iterator[bytes]:
@@ -55,6 +59,7 @@ class Stream:
                 )
             case "end_of_push" | "assign":
                 session.arrive(message)
+                self._waited += perf_counter() - self._heard
             case "note":
                 session.arrive(message)
                 yield from self._reply()
@@ -70,11 +75,13 @@ class Stream:
                 raise ProtocolError(f"{other} is not for a server to receive")
 
     def _reply(self, tensors: Iterable[tuple[Key, HostArray]] = ()) -> Iterator[bytes]:
+        waited, self._waited = self._waited + perf_counter() - self._heard, 0.0
         encoder = Encoder(self._session.rounds.generation, self._shard.step, self._trainer)
         for key, tensor in tensors:
             yield from encoder.add(key, tensor)
         journal = self._session.journal
-        yield encoder.finish(Frame(reply=Reply(tally=journal.tally if journal else None)))
+        tally = journal.tally if journal else None
+        yield encoder.finish(Frame(reply=Reply(tally=tally, waited=waited)))
 
     def _stage(self, key: Key, dtype: np.dtype[Any], size: int) -> HostArray | None:
         """Large gradients land in the same memory each step, which saves faulting in new pages."""

@@ -15,6 +15,7 @@ from headrace.core.transpiler.plan import Placement, Plan
 from headrace.proto import service_pb2 as pb
 from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
 from headrace.proto.journal_pb2 import Call, Share, Tally
+from headrace.trainer.clock import Clock
 from headrace.trainer.connection import Connection
 
 
@@ -34,6 +35,7 @@ class Client:
         self._connections, self._on_loss = connections, on_loss
         self._model, self._share = 0, Share()
         self.tally = Tally()  # As of the last exchange.
+        self._clock = Clock()
         self._left = False
         self._broken: str | None = None
         self._whole: dict[str, HostArray] = {}  # Where each dense parameter is pulled to,
@@ -57,7 +59,9 @@ class Client:
         if self._left:
             raise JobError("this trainer has finished, so it cannot take another step")
         self._share = share
-        yield
+        with self._clock.during("compute", "step", step=self.step):
+            yield
+        share.times.CopyFrom(self._clock.times())
         self._send_all(pb.Frame(end_of_push=pb.EndOfPush(call=self.call, share=share)))
         self.step += 1
 
@@ -78,10 +82,12 @@ class Client:
     def push(self, name: str, rows: Index | None, gradient: HostArray) -> None:
         placement = self.plan.placements[name]
         self._current.discard(name)
-        for server, (local, part) in _split(placement, rows).items():
-            if local is not None:
-                self._connections[server].add(self.step, (name, ROWS), local)
-            self._connections[server].add(self.step, (name, DATA), _rows(placement, gradient, part))
+        with self._clock.during("network", "push", parameter=name, bytes=gradient.nbytes):
+            for server, (local, part) in _split(placement, rows).items():
+                connection = self._connections[server]
+                if local is not None:
+                    connection.add(self.step, (name, ROWS), local)
+                connection.add(self.step, (name, DATA), _rows(placement, gradient, part))
 
     def end_push(
         self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
@@ -91,13 +97,13 @@ class Client:
 
     def all_sum(self, values: HostArray) -> HostArray:
         """Bytes are not added up, but joined in the order of the trainers."""
-        with self._talking():
+        with self._talking("sum"):
             request = pb.Frame(sum=pb.Sum(call=self.call))
             self._connections[0].send(self.step, request, [(("", DATA), values)])
             return self._reply(0).tensors["", DATA]
 
     def note(self, json: str, finished: bool) -> None:
-        with self._talking():
+        with self._talking("note"):
             request = pb.Frame(note=pb.Note(call=self.call, json=json, finished=finished))
             self._connections[0].send(self.step, request)
             self._reply(0)
@@ -147,7 +153,7 @@ class Client:
 
     def _fetch(self, requests: Sequence["_Request"]) -> None:
         """Ask every server first, so that they all work while this trainer waits once."""
-        with self._talking():
+        with self._talking("pull"):
             shares = [
                 [r for r in requests if server in r.parts] for server in range(self.plan.servers)
             ]
@@ -175,28 +181,32 @@ class Client:
                 ].reshape(-1, width)
 
     def _send_all(self, body: pb.Frame) -> None:
-        with self._talking():
+        with self._talking("send"):
             for connection in self._connections:
                 connection.send(self.step, body)
 
     def _await_all(self) -> None:
-        with self._talking():
+        with self._talking("receive"):
             for server in range(self.plan.servers):
                 self._reply(server)
 
     def _reply(self, server: int, destination: Destination = lambda *_: None) -> Message:
         reply = self._connections[server].receive(destination)
+        self._clock.held(reply.header.reply.waited)
         if server == 0:
             self.tally = reply.header.reply.tally
         return reply
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _talking(self, what: str) -> Iterator[None]:
         """After an interrupted exchange the streams are out of step, and must not be used again."""
         if self._broken:
             raise JobError(self._broken)
+        if what != "pull":
+            self._clock.arrive()
         try:
-            yield
+            with self._clock.during("network", what):
+                yield
         except BaseException as error:
             if isinstance(error, PeerLost):
                 self._on_loss(error)

@@ -11,12 +11,12 @@ from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import Control
 from headrace.core.rpc import as_job_error
+from headrace.proto import admin_pb2, transport
 from headrace.proto import service_pb2 as pb
-from headrace.proto import transport
 from headrace.proto.frames import Destination, Encoder, Key, Message, read_message
 
 CONNECT_SECONDS = 120
-_ADMIN = pb.DESCRIPTOR.services_by_name["Admin"]
+_SUPERVISION = admin_pb2.DESCRIPTOR.services_by_name["Supervision"]
 
 
 class Connection:
@@ -71,14 +71,14 @@ class Connection:
 
     def abandon(self, model: int, reason: str) -> None:
         """Say why the stream is about to close, or the job would take it for a crash."""
-        request = pb.AbandonRequest(
+        request = admin_pb2.AbandonRequest(
             model=model,
             trainer=self._trainer,
             generation=self._control.generation,
             reason=reason[:1000].encode(errors="replace").decode(),
         )
         with suppress(grpc.RpcError):
-            call = transport.unary_method(self._channel, _ADMIN, "Abandon")
+            call = transport.unary_method(self._channel, _SUPERVISION, "Abandon")
             call(request, self._control.lease_seconds, self._metadata)
 
     def close(self) -> None:

@@ -145,7 +145,7 @@ class Trainer:
                 later, visible = (epochs - epoch) * len(data), progress and self.rank == 0
                 shown = Progress(f"epoch {epoch}/{epochs}", len(order), later, visible)
                 for size, share, feed in data.shares(order, batch_size, self.rank, self.world_size):
-                    self._calls.run_step(feed, Share(samples=share))
+                    self._calls.run_step(feed, Share(samples=share, epoch=epoch))
                     shown.advance(size, self._mean_loss(exact=False))
                 loss = self._mean_loss(exact=True)
                 if len(order):

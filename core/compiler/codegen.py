@@ -14,6 +14,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+from headrace.core import tracing
 from headrace.core.backends.base import Backend, Routine, Signature
 from headrace.core.compiler.buffers import BufferPlan
 from headrace.core.compiler.sequences import BySequence
@@ -71,7 +72,7 @@ def generate(graph: Graph, backend: Backend) -> Function:
     namespace: dict[str, Any] = {
         name: backend.routine(routine) for routine, name in writer.routines.items()
     }
-    namespace |= writer.bound
+    namespace = tracing.instrumented(namespace | writer.bound, writer.sites)
     exec(compile(writer.source, filename, "exec"), namespace)
     return Function("\n".join([writer.source, *writer.listing()]), namespace["run"], writer.sites)
 
