@@ -35,6 +35,7 @@ class Credentials:
 
     def create(self) -> None:
         """Make whichever files are missing. Processes that do so at once agree on them."""
+        self.token_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_once(self.token_file, secrets.token_hex(32), synced=True)
         if self.tls is not False and not self.token_file.with_name("tls.crt").exists():
             _create_certificate(self.token_file.parent)
@@ -43,7 +44,6 @@ class Credentials:
 def user_credentials() -> Credentials:
     """Those of processes that are started by hand, which belong to no job's folder."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "headrace")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     credentials = Credentials(folder / "token")
     credentials.create()
     return credentials

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError
 from headrace.core.job import (
     KEEP_CHECKPOINTS,
@@ -19,6 +20,7 @@ from headrace.core.job import (
     MOST_TRAINERS,
     JobFolder,
 )
+from headrace.deploy import deploy_commands
 from headrace.deploy.admin_cli import AsJson, JobDir, admin
 from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
 
@@ -71,8 +73,10 @@ def launch(
     stall_timeout: Annotated[
         float | None, _recovery("Restart after so many seconds with no step.", min=1)
     ] = None,
-    nnodes: Annotated[int, _hosts("How many hosts run this command.", min=1)] = 1,
-    node_rank: Annotated[int, _hosts("Which of them this is, from 0.", min=0)] = 0,
+    nnodes: Annotated[
+        int | None, _hosts("How many hosts run this command. Default: 1, or srun's tasks.", min=1)
+    ] = None,
+    node_rank: Annotated[int | None, _hosts("Which of them this is, from 0.", min=0)] = None,
     master: Annotated[str | None, _hosts("Where node 0 listens.", metavar="HOST:PORT")] = None,
     host: Annotated[
         str | None, _hosts("This host's name or address. Default: that on the way to node 0.")
@@ -81,14 +85,26 @@ def launch(
     credentials: Annotated[
         Path | None, _hosts("The folder of token, tls.key and tls.crt. Default: the job's.")
     ] = None,
+    job_id: Annotated[
+        str | None, _hosts("A scheduler's id for this run. Once it has finished, nothing starts.")
+    ] = None,
+    probe_port: Annotated[
+        int | None, _hosts("Answer `headrace probe` there, on loopback.", min=1, max=65535)
+    ] = None,
     insecure: Annotated[
         bool,
         typer.Option("--insecure", help="Do not encrypt.", rich_help_panel="Several hosts"),
     ] = False,
 ) -> None:
     """Run a training script on trainers and parameter servers."""
-    from headrace.deploy import launcher
+    from headrace.deploy import launcher, slurm
 
+    if nnodes != 1 and (place := slurm.place()).nodes > 1:
+        nnodes, master = nnodes or place.nodes, master or place.master
+        node_rank = place.node if node_rank is None else node_rank
+    nnodes, node_rank = nnodes or 1, node_rank or 0
+    if probe_port and not credentials:
+        raise typer.BadParameter("--probe-port needs --credentials")
     if node_rank >= nnodes:
         raise typer.BadParameter(f"--node-rank counts from 0, so it must be below {nnodes}")
     if nnodes > 1 and not (master and job_dir):
@@ -112,8 +128,25 @@ def launch(
         lease_seconds=lease_seconds,
         stall_timeout=stall_timeout,
         join_seconds=join_seconds,
+        job_id=job_id,
+        probe_port=probe_port,
     )
     raise typer.Exit(launcher.launch(settings))
+
+
+app.add_typer(deploy_commands.commands(launch), name="deploy")
+
+
+@app.command()
+def probe(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The launcher's --probe-port.")],
+    credentials: Annotated[Path, typer.Option(help="The launcher's --credentials.")],
+    ready: Annotated[bool, typer.Option("--ready", help="Its processes must run, too.")] = False,
+) -> None:
+    """Exit with 0 if this host's launcher is alive."""
+    from headrace.deploy.probe import check
+
+    check(port, Credentials(credentials / "token"), ready)
 
 
 @app.command()

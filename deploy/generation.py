@@ -44,7 +44,6 @@ class Generation:
         self._stubs: dict[int, Stub] = {}
         self._answered: dict[int, float] = {}  # When each server last did.
         self._told: set[tuple[int, int]] = set()  # Which server knows of which trainer's exit.
-        self._begun: set[int] = set()  # The nodes that have started their processes.
         self._stall_report = float(STALL_SECONDS)
         self.step = 0  # As last heard.
 
@@ -92,11 +91,12 @@ class Generation:
                 name = signal.Signals(host.signal).name
                 say(f"saving and stopping on {name}")
                 return Ending(f"stopped on {name}", 128 + host.signal)
-            gave_up = host and node in self._begun and not host.processes
+            if host and host.problem:
+                return Ending(f"{self._roll.name_of(node)} {host.problem}", 1, False, False)
+            gave_up = host and self._has_begun(host) and not host.processes
             if not host or host.launcher != launcher or gave_up:
-                return Ending(f"{self._roll.name_of(node)} was lost", 1, True, False)
-            if host.processes:
-                self._begun.add(node)
+                sound = not self._roll.has_servers(node)
+                return Ending(f"{self._roll.name_of(node)} was lost", 1, True, sound)
         return None
 
     def _check_processes(self) -> Ending | None:
@@ -151,11 +151,13 @@ class Generation:
             self._folder.log_file(process.role, process.rank),
         )
         echoed = name == "trainer 0" and self._settings.trainers
+        said = _text_after(log, process.log_start)
+        self._roll.cause = said and f"{name} said: {said.splitlines()[-1][:1000]}"
         return Ending(
             f"{name} exited with code {process.exit_code}; its log is {log}",
             process.exit_code or 1,
             servers_are_sound=process.role == "trainer",
-            output="" if echoed else f"{name} said:\n{_text_after(log, process.log_start)}",
+            output="" if echoed else f"{name} said:\n{said}",
         )
 
     def _poll_servers(self) -> Ending | None:
@@ -226,7 +228,10 @@ class Generation:
 
     def _processes(self) -> Iterator[pb.Process]:
         for host in self._roll.present().values():
-            yield from host.processes if host.generation == self._control.generation else ()
+            yield from host.processes if self._has_begun(host) else ()
+
+    def _has_begun(self, host: pb.HostReport) -> bool:
+        return host.HasField("generation") and host.generation == self._control.generation
 
     def _trainers(self) -> list[pb.Process]:
         return [process for process in self._processes() if process.role == "trainer"]

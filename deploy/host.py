@@ -32,6 +32,9 @@ class Host:
         self._family: Family | None = None
         self._run = pb.Orders.Run()
         self._unshared_since: float | None = None
+        self._lease = settings.lease_seconds
+        self._turned = time.monotonic()  # When the loop last did.
+        self._alone = False  # Node 0 does not answer.
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._report = pb.HostReport(
             node=settings.node,
@@ -47,6 +50,10 @@ class Host:
     def wake(self) -> None:
         self._news.put(None)
 
+    def health(self) -> pb.Health:
+        stuck = time.monotonic() - self._turned > 3 * self._lease
+        return pb.Health(stuck=stuck, running=bool(self._family))
+
     def run(self, report_to: Callable[[pb.HostReport], pb.Orders]) -> int:
         """Follow orders until the job ends. Returns its exit code."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -56,27 +63,32 @@ class Host:
             end = self._follow(report_to)
         finally:
             self._stop(_GRACE_SECONDS)
+        if end.cause and self._settings.node:
+            say(end.cause)
         if end.message:
             say(end.message)
         self._report.ended = True
-        with suppress(JobError):
-            report_to(self._current_report())
+        if not self._alone:
+            with suppress(JobError):
+                report_to(self._current_report())
         return end.exit_code
 
     def _follow(self, report_to: Callable[[pb.HostReport], pb.Orders]) -> pb.Orders.End:
         heard, told = time.monotonic(), False
         while True:
+            self._turned = time.monotonic()
             try:
                 orders = report_to(self._current_report())
             except PeerLost:
-                silence = time.monotonic() - heard
+                silence, self._alone = time.monotonic() - heard, True
                 if end := self._without_master(silence):
                     return end
-                if not told and silence > self._settings.lease_seconds / 2:
+                if not told and silence > self._lease / 2:
                     say(f"waiting for node 0 at {self._settings.master}")
                     told = True
             else:
-                heard, told = time.monotonic(), False
+                heard, told, self._alone = time.monotonic(), False, False
+                self._lease = orders.lease_seconds or self._lease
                 if orders.HasField("end"):
                     return orders.end
                 self._obey(orders.run)
@@ -84,7 +96,8 @@ class Host:
                 self._news.get(timeout=_REPORT_SECONDS)
 
     def _without_master(self, silence: float) -> pb.Orders.End | None:
-        if silence > self._settings.lease_seconds:
+        if silence > self._lease and self._family:
+            say("this host has lost node 0, so it stops its processes and waits to start again")
             self._stop(0)  # The job has gone on, or will, without these.
         if self._report.signal and not self._family:
             return pb.Orders.End(exit_code=128 + self._report.signal)
@@ -97,9 +110,10 @@ class Host:
         if (run.launch, run.generation) != (self._run.launch, self._run.generation):
             self._stop(0)
             if run.launch:
-                if not (control := self._control_for(run)):
+                control, address = self._control_for(run), self._address()
+                if not (control and address):
                     return
-                self._start(run, control)
+                self._start(run, control, address)
             self._run = run
             self.wake()
         elif self._family and run.stacks != self._run.stacks:
@@ -116,11 +130,11 @@ class Host:
                 self._unshared_since = None
                 return control
         self._unshared_since = self._unshared_since or time.monotonic()
-        if time.monotonic() - self._unshared_since > self._settings.lease_seconds / 2:
+        if time.monotonic() - self._unshared_since > self._lease / 2:
             self._report.problem = f"does not share the job folder {folder.path} with node 0"
         return None
 
-    def _start(self, run: pb.Orders.Run, control: Control) -> None:
+    def _start(self, run: pb.Orders.Run, control: Control, address: str) -> None:
         settings, folder, gpus = self._settings, self._settings.folder, visible_gpus()
         self._family = family = Family(self.wake)
 
@@ -134,7 +148,7 @@ class Host:
             )
 
         for rank in range(run.first_pserver, run.first_pserver + settings.pservers):
-            where = ["--job-dir", str(folder.path), "--listen", joined(self._address(), 0)]
+            where = ["--job-dir", str(folder.path), "--listen", joined(address, 0)]
             start(
                 "pserver",
                 rank,
@@ -145,16 +159,21 @@ class Host:
         for k in range(settings.trainers):
             gpu = gpus[k % len(gpus)] if gpus else ""
             start("trainer", run.first_trainer + k, [*settings.script], control.threads, gpu)
+        if settings.node:
+            names = ", ".join(f"{child.role} {child.rank}" for child in family.children)
+            say(f"node {settings.node} has started {names}")
 
-    def _address(self) -> str:
-        """By default, this host's address on the way to node 0."""
+    def _address(self) -> str | None:
+        """By default, this host's address on the way to node 0. None if there is no way."""
         settings = self._settings
         if settings.host or not settings.master or not settings.node:
             return settings.host or settings.master_host
-        if is_loopback(settings.master_host):
-            return settings.master_host
-        with socket.create_connection(parsed(settings.master), settings.lease_seconds) as probe:
-            return str(probe.getsockname()[0])
+        try:
+            with socket.create_connection(parsed(settings.master), self._lease / 2) as way:
+                address = str(way.getsockname()[0])
+        except OSError:
+            return None
+        return settings.master_host if is_loopback(address) else address  # Node 0's own machine.
 
     def _stop(self, grace: float) -> None:
         family, self._family = self._family, None
@@ -162,7 +181,7 @@ class Host:
             family.stop(grace)
 
     def _current_report(self) -> pb.HostReport:
-        report = pb.HostReport(generation=self._run.generation)
+        report = pb.HostReport(generation=self._run.generation if self._run.launch else None)
         report.MergeFrom(self._report)
         for child in self._family.children if self._family else ():
             report.processes.add(

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.core.notices import say
+from headrace.deploy import outcome
+from headrace.deploy.settings import Settings
 from headrace.proto import launch_pb2 as pb
 
 
@@ -16,25 +18,30 @@ class _Entry:
 
 
 class Roll:
-    def __init__(self, nodes: int, lease: float, on_orders: Callable[[], None]) -> None:
-        self._nodes, self._lease, self._on_orders = nodes, lease, on_orders
+    def __init__(self, settings: Settings, on_orders: Callable[[], None]) -> None:
+        self._settings, self._on_orders = settings, on_orders
+        self._nodes, self._lease = settings.nodes, settings.lease_seconds
         self._entries: dict[int, _Entry] = {}
         self._rivals: dict[str, float] = {}  # When each claimed a rank that was taken.
         self._orders: dict[int, pb.Orders] = {}
         self._end: pb.Orders | None = None
         self._started = False
+        self.cause = ""  # For the other hosts, if the job ends in failure.
         self._changed = threading.Condition()
 
     def report(self, report: pb.HostReport) -> pb.Orders:
         with self._changed:
             now, before = time.monotonic(), self._entries.get(report.node)
-            if self._end and not before:
+            known = before and before.report.launcher == report.launcher
+            if report.ended and not known:  # It was refused, and says goodbye.
+                return pb.Orders()
+            if self._end and not known:
                 return self._end
             if report.node and 0 not in self._entries:
                 return pb.Orders()
             if reason := self._objection(report, now):
                 return self._refuse(reason)
-            if before and before.report.launcher != report.launcher:
+            if before and not known:
                 if now - before.heard < self._lease / 2:  # It may only just have died.
                     return pb.Orders()
                 self._orders.pop(report.node, None)
@@ -54,6 +61,9 @@ class Roll:
         entry = self._entries.get(node)
         return f"node {node} ({entry.report.host})" if entry else f"node {node}"
 
+    def has_servers(self, node: int) -> bool:
+        return bool(self._entries[node].report.pservers)
+
     def wait(self, seconds: float) -> None:
         """Until some host has news, at the most."""
         with self._changed:
@@ -61,13 +71,20 @@ class Roll:
 
     def order(self, runs: dict[int, pb.Orders.Run]) -> None:
         with self._changed:
-            self._orders = {node: pb.Orders(run=run) for node, run in runs.items()}
+            self._orders = {
+                node: pb.Orders(run=run, lease_seconds=self._lease) for node, run in runs.items()
+            }
             self._started |= bool(runs)
         self._on_orders()
 
     def end(self, code: int, message: str = "") -> None:
         with self._changed:
-            self._end = self._end or pb.Orders(end=pb.Orders.End(exit_code=code, message=message))
+            if not self._end:
+                end = pb.Orders.End(exit_code=code, message=message, cause=self.cause)
+                if self._nodes > 1 or self._settings.job_id:  # Before any host can act on it.
+                    launchers = (entry.report.launcher for entry in self._entries.values())
+                    outcome.record(self._settings, launchers, end)
+                self._end = pb.Orders(end=end)
         self._on_orders()
 
     def see_out(self) -> None:
@@ -82,12 +99,11 @@ class Roll:
         if report.nodes != self._nodes or report.node >= self._nodes:
             return f"{who} has --nnodes {report.nodes}, but node 0 has {self._nodes}"
         holder = self._entries.get(report.node)
-        if holder and holder.report.launcher != report.launcher:
-            if holder.heard > self._rivals.setdefault(report.launcher, now):
-                hosts = f"{holder.report.host} and {report.host}"
-                return f"two launchers, on {hosts}, have --node-rank {report.node}"
-        elif report.problem:
-            self.end(1, f"{who} {report.problem}")
+        if not holder or holder.report.launcher == report.launcher:
+            return ""
+        if holder.heard > self._rivals.setdefault(report.launcher, now):  # So both are alive.
+            hosts = f"{holder.report.host} and {report.host}"
+            return f"two launchers, on {hosts}, have --node-rank {report.node}"
         return ""
 
     def _refuse(self, reason: str) -> pb.Orders:

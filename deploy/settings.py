@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.core.credentials import Credentials
 from headrace.core.job import KEEP_CHECKPOINTS, LEASE_SECONDS, JobFolder
-from headrace.proto.endpoints import LOOPBACK, is_loopback, parsed
+from headrace.proto.endpoints import LOOPBACK, check_host, is_loopback, is_wildcard, parsed
 
 MAX_RESTARTS = 10
 JOIN_SECONDS = 600.0
@@ -32,6 +32,21 @@ class Settings:
     lease_seconds: float = LEASE_SECONDS
     stall_timeout: float | None = None
     join_seconds: float = JOIN_SECONDS
+    job_id: str | None = None
+    probe_port: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.master and not parsed(self.master)[1]:
+            raise ValueError("--master needs a port that the other hosts know, so not 0")
+        if self.host:
+            check_host(self.host)
+        if is_wildcard(self.host or self.master_host):
+            raise ValueError(
+                f"no host can be reached at {self.host or self.master_host}; "
+                "give --master and --host names or addresses that the others can use"
+            )
+        if self.host and is_loopback(self.host) and not is_loopback(self.master_host):
+            raise ValueError(f"--host {self.host} is on loopback, but --master is not")
 
     @property
     def master_host(self) -> str:

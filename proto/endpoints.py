@@ -15,6 +15,11 @@ def parsed(endpoint: str) -> tuple[str, int]:
     return LOOPBACK if host == "localhost" else host, int(found[3])
 
 
+def check_host(host: str) -> None:
+    if not _ENDPOINT.fullmatch(joined(host, 0)) or (":" in host and not is_numeric(host)):
+        raise ValueError(f"{host!r} is not a host's name or address, such as node-1 or fd00::1")
+
+
 def joined(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -25,6 +30,10 @@ def is_numeric(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_wildcard(host: str) -> bool:
+    return is_numeric(host) and ipaddress.ip_address(host).is_unspecified
 
 
 def is_loopback(host: str) -> bool:

@@ -44,7 +44,7 @@ class HostReport(google.protobuf.message.Message):
     problem: builtins.str
     """Why it cannot take part."""
     generation: builtins.int
-    """That of its processes."""
+    """The one that it has started."""
     ended: builtins.bool
     """It has had the order to end."""
     @property
@@ -62,11 +62,13 @@ class HostReport(google.protobuf.message.Message):
         threads: builtins.int = ...,
         signal: builtins.int = ...,
         problem: builtins.str = ...,
-        generation: builtins.int = ...,
+        generation: builtins.int | None = ...,
         processes: collections.abc.Iterable[global___Process] | None = ...,
         ended: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "generation", b"generation", "host", b"host", "launcher", b"launcher", "node", b"node", "nodes", b"nodes", "problem", b"problem", "processes", b"processes", "pservers", b"pservers", "signal", b"signal", "threads", b"threads", "trainers", b"trainers", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "generation", b"generation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "ended", b"ended", "generation", b"generation", "host", b"host", "launcher", b"launcher", "node", b"node", "nodes", b"nodes", "problem", b"problem", "processes", b"processes", "pservers", b"pservers", "signal", b"signal", "threads", b"threads", "trainers", b"trainers", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
 
 global___HostReport = HostReport
 
@@ -142,18 +144,25 @@ class Orders(google.protobuf.message.Message):
 
         EXIT_CODE_FIELD_NUMBER: builtins.int
         MESSAGE_FIELD_NUMBER: builtins.int
+        CAUSE_FIELD_NUMBER: builtins.int
         exit_code: builtins.int
         message: builtins.str
+        cause: builtins.str
+        """Last words that node 0 has already shown in full."""
         def __init__(
             self,
             *,
             exit_code: builtins.int = ...,
             message: builtins.str = ...,
+            cause: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "message", b"message"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cause", b"cause", "exit_code", b"exit_code", "message", b"message"]) -> None: ...
 
     RUN_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    lease_seconds: builtins.float
+    """Node 0's, which holds for all."""
     @property
     def run(self) -> global___Orders.Run: ...
     @property
@@ -163,9 +172,65 @@ class Orders(google.protobuf.message.Message):
         *,
         run: global___Orders.Run | None = ...,
         end: global___Orders.End | None = ...,
+        lease_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end", "order", b"order", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "order", b"order", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "lease_seconds", b"lease_seconds", "order", b"order", "run", b"run"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["run", "end"] | None: ...
 
 global___Orders = Orders
+
+@typing.final
+class Outcome(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    END_FIELD_NUMBER: builtins.int
+    LAUNCHERS_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    @property
+    def end(self) -> global___Orders.End: ...
+    @property
+    def launchers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that took part."""
+
+    def __init__(
+        self,
+        *,
+        end: global___Orders.End | None = ...,
+        launchers: collections.abc.Iterable[builtins.str] | None = ...,
+        job_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "job_id", b"job_id", "launchers", b"launchers"]) -> None: ...
+
+global___Outcome = Outcome
+
+@typing.final
+class ProbeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ProbeRequest = ProbeRequest
+
+@typing.final
+class Health(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STUCK_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    stuck: builtins.bool
+    running: builtins.bool
+    """It has started this host's trainers and servers."""
+    def __init__(
+        self,
+        *,
+        stuck: builtins.bool = ...,
+        running: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["running", b"running", "stuck", b"stuck"]) -> None: ...
+
+global___Health = Health

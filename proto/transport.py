@@ -1,6 +1,7 @@
 """gRPC channels and servers, set up so that they fail fast and serve only the job's own."""
 
 import hmac
+import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -14,6 +15,10 @@ from headrace.proto.frames import FRAME_BYTES
 
 EXCHANGE = "/headrace.ParameterServer/Exchange"
 MOST_MESSAGE_BYTES = 32 * FRAME_BYTES  # A frame with its header, or a list of a checkpoint's parts.
+
+# Names must mean what they mean to the host's other programs. gRPC's own resolver ignores NSS.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or each stranger at a port makes a line.
 
 _CHANNEL = [
     ("grpc.enable_http_proxy", 0),  # A proxy variable would otherwise capture even loopback.
@@ -46,7 +51,7 @@ class Credentials(Protocol):
 
 
 def open_channel(endpoint: str, credentials: Credentials, lease: float) -> grpc.Channel:
-    target, options = joined(*parsed(endpoint)), [*_common(lease), *_CHANNEL]
+    target, options = f"dns:///{joined(*parsed(endpoint))}", [*_common(lease), *_CHANNEL]
     if not _encrypts(endpoint, credentials):
         return grpc.insecure_channel(target, options)
     trust = grpc.ssl_channel_credentials(credentials.certificate)
