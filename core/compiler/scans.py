@@ -1,18 +1,18 @@
 """Moving work out of scans, where it is many small matmuls, to where it is one large one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from headrace.core.graph.nodes import Graph, Node, building, on_behalf_of, record
 from headrace.core.graph.rewrite import Copier, ancestors, rewrite
-from headrace.core.graph.values import Kind, Value
+from headrace.core.graph.values import Dim, Kind, Value
 from headrace.core.primitives.basic import Host, View, view
 from headrace.core.primitives.elementwise import Map
 from headrace.core.primitives.layout import Concat, Split, concat, split
 from headrace.core.primitives.loop import Carry, Loop, LoopParts, Packed
 from headrace.core.primitives.matmul import MatMul, matmul
 from headrace.core.primitives.reduce import Sum, sum_over
-from headrace.core.primitives.rows import Gather
+from headrace.core.primitives.rows import Gather, gather
 
 
 def merge_matmuls(graph: Graph) -> Graph:
@@ -22,7 +22,7 @@ def merge_matmuls(graph: Graph) -> Graph:
 
 def hoist(graph: Graph) -> Graph:
     """Compute before a scan what is the same in each step, or depends only on its inputs."""
-    return _each_scan(graph, _hoist)
+    return _each_scan(_each_scan(_pack_before_projecting(graph), _split_before_adding), _hoist)
 
 
 def sink_sums(graph: Graph) -> Graph:
@@ -64,6 +64,80 @@ def _merge_matmuls(loop: LoopParts) -> None:
                     weights = concat([member.inputs[1] for member in families[node]], 1)
                     products = [member.output for member in families[node]]
                     record(Split([matmul(node.inputs[0], weights)], products))
+
+
+def _pack_before_projecting(graph: Graph) -> Graph:
+    """Move an `fc` that only feeds a scan into it, so that its narrow input is what gets packed.
+
+    Hoisting then takes the product out again, as it does for a cell that holds its own `fc`.
+    """
+    readers = Counter([*graph.results, *(x for node in graph.nodes for x in set(node.reads()))])
+    with building() as nodes:
+        for node in graph.nodes:
+            if isinstance(node, Loop) and node.scan:
+                loop = node.parts()
+                with on_behalf_of(node.site):
+                    for packed in list(loop.slices):
+                        _absorb(loop, packed, readers)
+                    record(loop.node())
+            else:
+                record(node)
+    return Graph(graph.args, nodes, graph.results)
+
+
+def _absorb(loop: LoopParts, packed: Packed, readers: Counter[Value]) -> None:
+    packing, rows = packed.whole.producer, packed.whole.dims[0]
+    if not isinstance(packing, Gather) or packing.optional or not isinstance(rows, Value):
+        return
+    projected, order = packing.inputs
+    nodes = _projection(projected, rows, readers) if readers[packed.whole] == 1 else []
+    inputs = [node.inputs[0] for node in nodes if isinstance(node, MatMul)]
+    if not nodes or sum(x.shape[1] for x in inputs) > projected.shape[1]:
+        return
+    inside = Copier({rows: loop.rows, **{x: loop.slice(gather(x, order)) for x in inputs}})
+    with building() as first:
+        for node in nodes:
+            inside.copy(node)
+        record(View([inside[projected]], [packed.part]))
+    loop.slices.remove(packed)
+    loop.nodes = [*first, *loop.nodes]
+
+
+def _projection(x: Value, rows: Value, readers: Counter[Value]) -> list[Node]:
+    """The products and sums that make `x`, if it is an `fc` whose parts nothing else reads."""
+    if readers[x] > 1 or x.dims[:1] != (rows,) or len(x.dims) != 2:
+        return []
+    match node := x.producer:
+        case MatMul(transpose_a=False, inputs=[_, weight]) if -1 not in weight.shape:
+            return [node]
+        case Map(function="add", inputs=terms):
+            parts = [_projection(term, rows, readers) for term in terms if rows in term.dims]
+            return [*(n for part in parts for n in part), node] if all(parts) else []
+    return []
+
+
+def _split_before_adding(loop: LoopParts) -> None:
+    """Cut the terms of a sum into gates, not the sum, so that adding fuses with the gates' work."""
+    inner = loop.defined()
+
+    def pieces(x: Value, widths: list[Dim]) -> list[Value]:
+        match x.producer if x in inner else None:
+            case View(inputs=[same]) if type(x.producer) is View and same.dims == x.dims:
+                return pieces(same, widths)
+            case Map(function="add", inputs=[a, b]) if a.dims[-1:] == b.dims[-1:] == x.dims[-1:]:
+                return [m + n for m, n in zip(pieces(a, widths), pieces(b, widths), strict=True)]
+        return split(x, widths, len(x.dims) - 1)
+
+    nodes = loop.nodes
+    with building() as loop.nodes:
+        for node in nodes:
+            if not isinstance(node, Split):
+                record(node)
+                continue
+            with on_behalf_of(node.site):
+                found = pieces(node.inputs[0], [y.dims[1] for y in node.outputs])
+                for piece, output in zip(found, node.outputs, strict=True):
+                    record(View([piece], [output]))
 
 
 def _hoist(loop: LoopParts) -> None:

@@ -77,6 +77,7 @@ from headrace.core.layers.arithmetic import (
     tanh,
     tanh_shrink,
 )
+from headrace.core.layers.cells import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
 from headrace.core.layers.control_flow import (
     While,
     array_length,
@@ -145,6 +146,23 @@ from headrace.core.layers.schedules import (
     piecewise_decay,
     polynomial_decay,
 )
+from headrace.core.layers.sequence import (
+    lod_reset,
+    row_conv,
+    sequence_concat,
+    sequence_conv,
+    sequence_enumerate,
+    sequence_expand,
+    sequence_expand_as,
+    sequence_mask,
+    sequence_pad,
+    sequence_reshape,
+    sequence_reverse,
+    sequence_scatter,
+    sequence_slice,
+    sequence_softmax,
+    sequence_unpad,
+)
 from headrace.core.layers.shaping import (
     concat,
     expand,
@@ -160,6 +178,7 @@ from headrace.core.layers.shaping import (
     unsqueeze,
     unstack,
 )
+from headrace.core.layers.static_rnn import StaticRNN
 from headrace.core.layers.tensor import (
     assign,
     cast,
@@ -178,6 +197,7 @@ from headrace.core.layers.tensor import (
 
 __all__ = [
     "DynamicRNN",
+    "StaticRNN",
     "While",
     "abs",
     "accuracy",
@@ -211,6 +231,8 @@ __all__ = [
     "data",
     "dot",
     "dropout",
+    "dynamic_gru",
+    "dynamic_lstm",
     "elementwise_add",
     "elementwise_div",
     "elementwise_floordiv",
@@ -239,6 +261,7 @@ __all__ = [
     "gelu",
     "greater_equal",
     "greater_than",
+    "gru_unit",
     "hard_shrink",
     "hard_sigmoid",
     "hard_swish",
@@ -251,6 +274,7 @@ __all__ = [
     "less_than",
     "linear_lr_warmup",
     "lod_rank_table",
+    "lod_reset",
     "lod_tensor_to_array",
     "log",
     "log1p",
@@ -260,6 +284,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsigmoid",
+    "lstm_unit",
     "matmul",
     "max_sequence_len",
     "mean",
@@ -290,13 +315,27 @@ __all__ = [
     "reshape",
     "reverse",
     "round",
+    "row_conv",
     "rsqrt",
     "scale",
     "scatter",
     "selu",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_expand",
+    "sequence_expand_as",
     "sequence_first_step",
     "sequence_last_step",
+    "sequence_mask",
+    "sequence_pad",
     "sequence_pool",
+    "sequence_reshape",
+    "sequence_reverse",
+    "sequence_scatter",
+    "sequence_slice",
+    "sequence_softmax",
+    "sequence_unpad",
     "shape",
     "shrink_memory",
     "sigmoid",

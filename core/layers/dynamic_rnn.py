@@ -1,7 +1,7 @@
 """`DynamicRNN`: any cell, run over sequences of any lengths."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from numpy.typing import DTypeLike
 
@@ -15,20 +15,11 @@ from headrace.core.layers.tensor import fill_constant_batch_size_like
 from headrace.core.primitives.basic import compatible
 
 
-class DynamicRNN:
-    """Its block runs once for each step, on the sequences that have not yet ended.
+class Recurrence:
+    """Collects a block and what goes in and out of it, and appends them as a `recurrent` op."""
 
-    rnn = DynamicRNN()
-    with rnn.block():
-        word, h = rnn.step_input(words), rnn.memory(shape=[32])
-        new_h = fc([word, h], 32, act="tanh")
-        rnn.update_memory(h, new_h)
-        rnn.output(new_h)
-    states = rnn()
-    """
-
-    def __init__(self, name: str | None = None) -> None:
-        self._name = name or unique_name.generate("dynamic_rnn")
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._parent = current_block()
         self._body: Block | None = None
         self._table: Variable | None = None
@@ -39,50 +30,6 @@ class DynamicRNN:
         self._updates: dict[Variable, Variable] = {}
         self._outputs: list[Variable] = []
         self._results: list[Variable] = []
-
-    @contextmanager
-    def block(self) -> Iterator[None]:
-        if self._body is not None:
-            raise self._error("its block can be entered only once")
-        self._parent, origin = current_block(), Origin.of_caller()
-        with self._parent.program.building_in(self._parent.program.create_block()) as self._body:
-            yield
-        self._append(self._body, origin)
-
-    def step_input(self, x: Variable, level: int = 0) -> Variable:
-        """Each step's item of `x`: a row or, if `x` has finer levels, a sequence."""
-        self._check_inside("step_input", x, needs_steps=False)
-        inner = self._bring_in(x, max(x.lod_level - level - 1, 0), self._steps)
-        if self._table is None:
-            with self._parent.program.building_in(self._parent):
-                self._table = lod_rank_table(x, level)
-        if x.lod_level <= level or self._table.lod_level != level + 1:
-            raise self._error(
-                f"it steps through level {self._table.lod_level - 1}, not level {level} of {x!r}"
-            )
-        return inner
-
-    def static_input(self, x: Variable) -> Variable:
-        """The row, or whole sequence, of `x` for each sequence that is still running."""
-        self._check_inside("static_input", x)
-        return self._bring_in(x, x.lod_level, self._statics)
-
-    def memory(
-        self,
-        init: Variable | None = None,
-        shape: Sequence[int] | None = None,
-        value: float = 0.0,
-        need_reorder: bool = True,
-        dtype: DTypeLike = "float32",
-    ) -> Variable:
-        """State for each sequence. `init` is in the batch's order, whatever `need_reorder` says."""
-        self._check_inside("memory", *([] if init is None else [init]))
-        if init is None:
-            if shape is None or self._table is None:
-                raise self._error("a memory needs an init or a shape")
-            with self._parent.program.building_in(self._parent):
-                init = fill_constant_batch_size_like(self._table, [-1, *shape], dtype, value)
-        return self._bring_in(init, 0, self._memories)
 
     def update_memory(self, ex_mem: Variable, new_mem: Variable) -> None:
         self._check_inside("update_memory", ex_mem, new_mem)
@@ -97,10 +44,35 @@ class DynamicRNN:
         self._outputs += outputs
 
     def __call__(self) -> Variable | list[Variable]:
-        """Each output at every step, as sequences in the input's order."""
+        """Each output at every step, laid out as the step inputs are."""
+        results = self.results()
+        return results[0] if len(results) == 1 else results
+
+    def results(self) -> list[Variable]:
+        """What calling it gives, but a list even for one output."""
         if not self._results:
             raise self._error("its outputs exist only after its block has ended")
-        return self._results[0] if len(self._results) == 1 else list(self._results)
+        return list(self._results)
+
+    @contextmanager
+    def _block(self) -> Iterator[None]:
+        if self._body is not None:
+            raise self._error("its block can be entered only once")
+        self._parent, origin = current_block(), Origin.of_caller()
+        with self._parent.program.building_in(self._parent.program.create_block()) as self._body:
+            yield
+        self._append(self._body, origin)
+
+    def _step_input(self, x: Variable, level: int) -> Variable:
+        inner = self._bring_in(x, max(x.lod_level - level - 1, 0), self._steps)
+        if self._table is None:
+            with self._outside():
+                self._table = lod_rank_table(x, level)
+        if x.lod_level <= level or self._table.lod_level != level + 1:
+            raise self._error(
+                f"it steps through level {self._table.lod_level - 1}, not level {level} of {x!r}"
+            )
+        return inner
 
     def _append(self, body: Block, origin: Origin) -> None:
         reads, writes = body.outer_names()
@@ -141,12 +113,21 @@ class DynamicRNN:
         self._results = results
 
     def _bring_in(self, x: Variable, lod_level: int, record: dict[Variable, Variable]) -> Variable:
-        if self._parent.find_var(x.name) is not x:
-            raise self._error(f"{x.name!r} must be computed before its block")
+        self._check_outer(x)
         name, shape = current_block().unused_name(f"{self._name}.in"), (-1, *(x.shape or ())[1:])
         inner = current_block().create_var(name, shape, x.dtype, lod_level=lod_level)
         record[inner] = x
         return inner
+
+    def _outside(self, *inputs: Variable) -> AbstractContextManager[Block]:
+        """Append ops before the loop, which read `inputs`."""
+        self._check_outer(*inputs)
+        return self._parent.program.building_in(self._parent)
+
+    def _check_outer(self, *inputs: Variable) -> None:
+        for x in inputs:
+            if self._parent.find_var(x.name) is not x:
+                raise self._error(f"{x.name!r} must be computed before its block")
 
     def _check_inside(self, method: str, *inputs: Variable, needs_steps: bool = True) -> None:
         for x in inputs:
@@ -157,4 +138,50 @@ class DynamicRNN:
             raise self._error(f"step_input must come before {method}")
 
     def _error(self, problem: str) -> ProgramError:
-        return Site("DynamicRNN", (self._name,), Origin.of_caller()).error(problem)
+        return Site(type(self).__name__, (self._name,), Origin.of_caller()).error(problem)
+
+
+class DynamicRNN(Recurrence):
+    """Its block runs once for each step, on the sequences that have not yet ended.
+
+    rnn = DynamicRNN()
+    with rnn.block():
+        word, h = rnn.step_input(words), rnn.memory(shape=[32])
+        new_h = fc([word, h], 32, act="tanh")
+        rnn.update_memory(h, new_h)
+        rnn.output(new_h)
+    states = rnn()
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name or unique_name.generate("dynamic_rnn"))
+
+    def block(self) -> AbstractContextManager[None]:
+        return self._block()
+
+    def step_input(self, x: Variable, level: int = 0) -> Variable:
+        """Each step's item of `x`: a row or, if `x` has finer levels, a sequence."""
+        self._check_inside("step_input", x, needs_steps=False)
+        return self._step_input(x, level)
+
+    def static_input(self, x: Variable) -> Variable:
+        """The row, or whole sequence, of `x` for each sequence that is still running."""
+        self._check_inside("static_input", x)
+        return self._bring_in(x, x.lod_level, self._statics)
+
+    def memory(
+        self,
+        init: Variable | None = None,
+        shape: Sequence[int] | None = None,
+        value: float = 0.0,
+        need_reorder: bool = True,
+        dtype: DTypeLike = "float32",
+    ) -> Variable:
+        """State for each sequence. `init` is in the batch's order, whatever `need_reorder` says."""
+        self._check_inside("memory", *([] if init is None else [init]), needs_steps=init is None)
+        if init is None:
+            if shape is None or self._table is None:
+                raise self._error("a memory needs an init or a shape")
+            with self._outside():
+                init = fill_constant_batch_size_like(self._table, [-1, *shape], dtype, value)
+        return self._bring_in(init, 0, self._memories)

@@ -16,6 +16,7 @@ from headrace.core.ops import (  # noqa: F401  (importing registers them)
     reductions,
     sampling,
     sequence,
+    sequence_shaping,
     shaping,
     training,
     updates,

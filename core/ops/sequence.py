@@ -1,4 +1,4 @@
-"""Ops on sequences: pooling, and taking them apart step by step."""
+"""Ops on sequences: pooling, softmax and convolution, and taking them apart step by step."""
 
 import numpy as np
 
@@ -7,10 +7,23 @@ from headrace.core.graph.nodes import record
 from headrace.core.graph.values import Dim, Value, as_value, number, offsets, opaque, tensor
 from headrace.core.ops.registry import op
 from headrace.core.ops.traced import RankTable, TensorArray
-from headrace.core.primitives import arrays, indices, packing
-from headrace.core.primitives.basic import Host, floats, host, ids, matrix, view, with_lod
+from headrace.core.primitives import arrays, indices, packing, segments
+from headrace.core.primitives.basic import (
+    Host,
+    floats,
+    host,
+    ids,
+    matrix,
+    product,
+    require,
+    stop_gradient,
+    view,
+    with_lod,
+)
 from headrace.core.primitives.elementwise import apply, cast, full, less, where
-from headrace.core.primitives.rows import gather, segment_max, segment_sum
+from headrace.core.primitives.matmul import matmul
+from headrace.core.primitives.reduce import sum_over
+from headrace.core.primitives.rows import gather, segment_max, segment_sum, spread
 
 POOL_TYPES = ("AVERAGE", "SUM", "SQRT", "MAX", "LAST", "FIRST")
 
@@ -20,7 +33,7 @@ def sequence_pool(x: Value, *, pooltype: str = "AVERAGE", pad_value: float = 0.0
     """Pools the innermost level. An empty sequence gives `pad_value`, and no gradient."""
     if pooltype not in POOL_TYPES:
         raise RuleError(f"pool type {pooltype!r} is not one of {', '.join(POOL_TYPES)}")
-    *outer, bounds = _lod(x)
+    *outer, bounds = levels(x)
     rows, count = matrix(x), bounds.dims[0]
     lengths = host(indices.lengths, [bounds], tensor("int64", count, 1))
     if pooltype in ("LAST", "FIRST"):
@@ -38,10 +51,50 @@ def sequence_pool(x: Value, *, pooltype: str = "AVERAGE", pad_value: float = 0.0
 
 
 @op("X -> Out")
+def sequence_softmax(x: Value) -> Value:
+    """Over the rows of each innermost sequence, column by column."""
+    floats(x)
+    rows, bounds = matrix(x), levels(x)[-1]
+    largest = segment_max(stop_gradient(rows), bounds)
+    powers = apply("exp", rows - spread(largest, bounds, x.dims[0]))
+    shares = powers / spread(segment_sum(powers, bounds), bounds, x.dims[0])
+    return with_lod(view(shares, *x.dims), x.lod)
+
+
+@op("X Filter -> Out")
+def sequence_conv(x: Value, weight: Value, *, start: int, length: int) -> Value:
+    """Each row's window, with zeros outside its sequence, laid side by side and multiplied."""
+    if len(weight.dims) != 2:
+        raise RuleError(f"the filter must be a matrix, not {weight}")
+    return with_lod(matmul(matrix(_context(x, start, length)), weight), x.lod)
+
+
+@op("X Filter -> Out")
+def row_conv(x: Value, weight: Value) -> Value:
+    """Each column's weighted sum over a row and those that follow it."""
+    if len(weight.dims) != 2 or -1 in weight.shape:
+        raise RuleError(f"the filter must be a matrix of known shape, not {weight}")
+    context = require(_context(x, 0, weight.shape[0]), x.dims[0], *weight.dims)
+    return with_lod(view(sum_over(context * weight, [1]), *x.dims), x.lod)
+
+
+def _context(x: Value, start: int, length: int) -> Value:
+    rows = gather(matrix(x), windows(x, start, length), optional=True)
+    return view(rows, x.dims[0], length, rows.dims[1])
+
+
+def windows(x: Value, start: int, length: int) -> Value:
+    if length < 1:
+        raise RuleError(f"a window must have at least 1 row, not {length}")
+    index = ids(product((x.dims[0], length)))
+    return host(segments.windows, [levels(x)[-1], start, length], index)
+
+
+@op("X -> Out")
 def lod_rank_table(x: Value, *, level: int = 0) -> RankTable:
-    if not 0 <= level < len(_lod(x)):
+    if not 0 <= level < len(levels(x)):
         raise RuleError(f"there is no level {level} in a LoD of {len(x.lod)}")
-    bounds, items, steps = x.lod[level], _items(x, level + 1), number()
+    bounds, items, steps = x.lod[level], item_count(x, level + 1), number()
     outputs = [ids(bounds.dims[0]), offsets(steps), ids(items), ids(items)]
     record(Host([bounds], [steps, *outputs], packing.rank))
     return RankTable(x.lod[: level + 1], *outputs)
@@ -63,7 +116,7 @@ def shrink_rnn_memory(x: Value, step: Value, table: RankTable) -> Value:
     """The rows, or sequences, of `x` that belong to sequences longer than `step`."""
     count = number()
     live = host(
-        packing.still_running, [table.starts, as_index(step), _items(x, 0)], count, ids(count)
+        packing.still_running, [table.starts, as_index(step), item_count(x, 0)], count, ids(count)
     )
     return take(x, x.lod, live)
 
@@ -124,9 +177,9 @@ def take(x: Value, lod: tuple[Value, ...], items: Value) -> Value:
 
 def one_per_sequence(x: Value, table: RankTable) -> Value:
     """The table's order, once it is known that `x` has an item for each sequence in it."""
-    if _items(x, 0) is table.order.dims[0]:
+    if item_count(x, 0) is table.order.dims[0]:
         return table.order
-    return host(packing.if_one_each, [_items(x, 0), table.order], ids(*table.order.dims))
+    return host(packing.if_one_each, [item_count(x, 0), table.order], ids(*table.order.dims))
 
 
 def as_index(x: Value) -> Value:
@@ -136,12 +189,12 @@ def as_index(x: Value) -> Value:
     return host(np.ndarray.item, [x], number())
 
 
-def _items(x: Value, level: int) -> Dim:
+def item_count(x: Value, level: int) -> Dim:
     """How many sequences there are at a level; below the last one, how many rows."""
     return x.lod[level].dims[0] if level < len(x.lod) else x.dims[0]
 
 
-def _lod(x: Value) -> tuple[Value, ...]:
+def levels(x: Value) -> tuple[Value, ...]:
     if not x.lod:
         raise RuleError(f"it needs sequences, but {x} has no LoD; see lod_level in layers.data")
     return x.lod

@@ -73,7 +73,7 @@ class SegmentSum(Node):
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         x, bounds = self.inputs  # An index is only fused in once gradients have been taken.
         assert grads[0] is not None
-        yield x, _spread(grads[0], bounds, x.dims[0])
+        yield x, spread(grads[0], bounds, x.dims[0])
 
     def expand(self) -> Sequence[Value]:
         x, bounds, *index = self.inputs
@@ -109,8 +109,8 @@ class SegmentMax(Node):
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         (x, bounds), g = self.inputs, grads[1]
         assert g is not None
-        won = equal(_spread(self.outputs[0], bounds, x.dims[0]), position(0, *x.dims))
-        yield x, where(won, _spread(g, bounds, x.dims[0]), 0)
+        won = equal(spread(self.outputs[0], bounds, x.dims[0]), position(0, *x.dims))
+        yield x, where(won, spread(g, bounds, x.dims[0]), 0)
 
     def expand(self) -> Sequence[Value]:
         segments, width = self.output.dims
@@ -122,7 +122,8 @@ def segment_max(x: Value, bounds: Value) -> Value:
     return emit(SegmentMax([x, bounds], [tensor("int64", *dims), tensor(x.dtype, *dims)]))
 
 
-def _spread(per_segment: Value, bounds: Value, rows: Dim) -> Value:
+def spread(per_segment: Value, bounds: Value, rows: Dim) -> Value:
+    """For each row, the value of its segment."""
     return gather(per_segment, host(indices.segment_numbers, [bounds], ids(rows)))
 
 

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from headrace.core import clip, initializer, layers, optimizer, regularizer
+from headrace.core import clip, initializer, layers, nets, optimizer, regularizer
 from headrace.core.backends import CPUPlace, CUDAPlace
 from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
@@ -75,6 +75,7 @@ __all__ = [
     "layers",
     "load_batch",
     "metrics",
+    "nets",
     "optimizer",
     "program_guard",
     "regularizer",
