@@ -131,6 +131,6 @@ def test_an_lstm_packs_its_narrow_input_and_takes_one_matmul_a_step(reverse):
     x = L.embedding(L.data("words", [1], dtype="int64", lod_level=1), [9, 3])
     hidden, _ = L.dynamic_lstm(L.fc(x, 20), 20, is_reverse=reverse)
     before, step = calls(hidden)
-    assert step == ["gemm", "fused", "fused"]  # The last only hands the states on.
+    assert step == ["gemm", "fused"]
     assert before.count("gemm") == 1
     assert before[before.index("gemm") + 1 :].count("fused") == 3  # Two states, and the result.
