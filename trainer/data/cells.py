@@ -1,9 +1,10 @@
 """Cells as text and as numbers, so that a value means the same in every format."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -36,22 +37,29 @@ def place_of(name: str, names: Sequence[str]) -> int | None:
     return next(iter(exact or places), None)
 
 
+class Notation(NamedTuple):
+    decimal: str = "."
+    grouped: bool = False  # Whether the other mark, or a space, may stand between thousands.
+
+
 @dataclass(frozen=True)
 class Cells:
     """Some rows of a table. A method that takes several columns lays them end to end."""
 
     columns: Mapping[str, Column]
     size: int
-    decimal: str = "."
+    notation: Notation = field(default_factory=Notation)
+    _numbers: dict[tuple[str, ...], HostArray] = field(default_factory=dict)  # Fields share them.
 
     def text(self, names: Sequence[str]) -> Column:
         return tidy(pa.concat_arrays([as_text(self._single(name)) for name in names]))
 
     def numbers(self, names: Sequence[str]) -> HostArray:
         """Of shape [columns, rows], with NaN for what is missing."""
-        values = self.parsed(names)
-        self.refuse(abs(values) > _LARGEST, names, self._why_no_number)
-        return values
+        if (key := tuple(names)) not in self._numbers:
+            self._numbers[key] = self.parsed(names)
+            self.refuse(abs(self._numbers[key]) > _LARGEST, names, _why_no_number)
+        return self._numbers[key]
 
     def parsed(self, names: Sequence[str]) -> HostArray:
         """The same, with infinity for what is no number."""
@@ -61,7 +69,7 @@ class Cells:
             values[k] = _floats(self.columns[names[k]])
         if written:
             text = self.text([names[k] for k in written])
-            values[written] = parse_numbers(text, self.decimal).reshape(len(written), -1)
+            values[written] = parse_numbers(text, self.notation).reshape(len(written), -1)
         return values
 
     def items(self, name: str, separator: str) -> tuple[Column, Index]:
@@ -89,14 +97,11 @@ class Cells:
             raise DataError(f"has {column.type} in {name!r}, where a single value is needed")
         return column
 
-    def _why_no_number(self, text: str) -> str:
-        other = ",."[self.decimal == ","]
-        if other in text and text.strip("+-").replace(",", "").replace(".", "").isdigit():
-            return (
-                f"and {other!r} may mark its fraction or its thousands: "
-                f"pass decimal={other!r}, or save the numbers without separators for thousands"
-            )
-        return "which is not a finite number that float32 can hold"
+
+def _why_no_number(text: str) -> str:
+    if re.fullmatch(r"[+-]?\d+([,.\s]\d+)+", text) and text.count(".") < 2:
+        return "whose marks are ambiguous; pass decimal='.' or decimal=',' to name its fraction's"
+    return "which is not a finite number that float32 can hold"
 
 
 def is_list(kind: Any) -> bool:
@@ -136,13 +141,19 @@ def flattened(lists: Column, to_text: Callable[[Column], Column]) -> tuple[Colum
     return items.filter(filled), offsets_of(filled.astype(np.int64))[offsets]
 
 
-def parse_numbers(text: Column, decimal: str) -> HostArray:
+def parse_numbers(text: Column, notation: Notation) -> HostArray:
     """NaN for what is missing, and infinity for what is no number."""
-    if decimal == ",":
+    if notation.grouped:
+        gap = rf"[{',.'[notation.decimal == ',']}\pZ]"
+        pattern = rf"^[+\x{{2212}}-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{notation.decimal}]\d*)?$"
+        joined = pc.replace_substring_regex(text, gap, "")
+        text = pc.if_else(pc.match_substring_regex(text, pattern), joined, text)
+    if notation.decimal == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "x"), ",", ".")
     try:
         return _floats(pc.if_else(pc.not_equal(text, ""), text, None))
     except pa.ArrowInvalid:
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         plain = pc.match_substring_regex(text, _NUMBER)
         words = pc.index_in(pc.ascii_lower(text), pa.array(_WORDS)).fill_null(len(_WORDS))
         meanings = np.array([*_WORDS.values(), np.inf])[words.to_numpy()]

@@ -186,6 +186,8 @@ class _Feeds(Batches):
         shares = [whole[share] for whole in wholes]
         values = _joined(list(order.convert(np.concatenate(shares), self._convert)))
         starts = offsets_of(np.array(list(map(len, shares)))).tolist()
+        if values and not self._transform:  # Once for all, since this holds the GIL.
+            values = {layer.name: self._fed(layer, values, starts[-1]) for layer in self._layers}
         return [
             Batch(len(whole), end - start, self._feed(values, start, end))
             for whole, start, end in zip(wholes, starts, starts[1:], strict=False)
@@ -197,10 +199,11 @@ class _Feeds(Batches):
     def _feed(self, values: Feed, start: int, end: int) -> Feed:
         if start == end:
             return {layer.name: column(layer, []) for layer in self._layers}
-        feed: Mapping[str, Any] = {name: _sliced(x, start, end) for name, x in values.items()}
-        if self._transform:
-            feed = self._transform({name: x if x.levels else x.data for name, x in feed.items()})
-        return {layer.name: self._fed(layer, feed, end - start) for layer in self._layers}
+        feed = {name: _sliced(x, start, end) for name, x in values.items()}
+        if not self._transform:
+            return feed
+        made = self._transform({name: x if x.levels else x.data for name, x in feed.items()})
+        return {layer.name: self._fed(layer, made, end - start) for layer in self._layers}
 
     def _fed(self, layer: Variable, feed: Mapping[str, Any], rows: int) -> LoDTensor:
         function = _name_of(self._transform)

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from headrace.trainer.data.cells import Cells, Records, folded
+from headrace.trainer.data.cells import Cells, Notation, Records, folded
 from headrace.trainer.data.errors import BadRows, DataError
 from headrace.trainer.data.kernels import BLANK, LOOSE, find_records
 from headrace.trainer.data.layouts import NOT_UTF8, Layout, single, strings, text_of
@@ -23,7 +23,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 @dataclass(frozen=True)
 class Delimited(Layout):
     separator: str  # Empty if each line is one cell.
-    decimal: str = "."
+    notation: Notation = field(default_factory=Notation)
 
     @property
     def tabs(self) -> int:
@@ -35,8 +35,8 @@ class Delimited(Layout):
                 table = self._parse(records, sorted(set(wanted.values())))
                 if len(table) == len(records):
                     columns = {name: single(table[str(k)]) for name, k in wanted.items()}
-                    return Cells(columns, len(records), self.decimal)
-        return Cells(strings(self._row_by_row(records, wanted)), len(records), self.decimal)
+                    return Cells(columns, len(records), self.notation)
+        return Cells(strings(self._row_by_row(records, wanted)), len(records), self.notation)
 
     def _parse(self, records: Records, places: Sequence[int]) -> Records:
         text, chosen = text_of(records), list(map(str, places))
@@ -97,7 +97,8 @@ def find_layout(
         _, layout, start, rows = guesses[_SEPARATORS.index(",")]
     if _UNDECODED.search("".join(layout.names)):
         raise DataError(f"cannot be read: {NOT_UTF8}")
-    return replace(layout, decimal=decimal or _decimal_mark(rows, layout.separator)), start
+    notation = Notation(decimal or _decimal_mark(rows, layout.separator), grouped=bool(decimal))
+    return replace(layout, notation=notation), start
 
 
 def _guess(
@@ -112,12 +113,14 @@ def _guess(
             starts.append(Start(end, line, record.rstrip(b"\r\n")))
     if not rows:
         return (0,), Delimited(tuple(names or ()), separator), Start(), rows
-    if names is None:
-        first = _header_among(rows)
+    given = set(map(folded, names or ()))
+    if names is None or (
+        len(rows[0]) >= min(2, len(given)) and given.issuperset(map(folded, rows[0]))
+    ):
+        first = 0 if given else _header_among(rows)
         names, start, rows = rows[first], starts[first], rows[first + 1 :]
     else:
-        has_header = list(map(folded, rows[0])) == list(map(folded, names))
-        start = starts[0] if has_header else Start()
+        start = Start()
     width = len(_without_trailing_blanks(names))
     fitting = sum(len(_without_trailing_blanks(row)) <= width <= len(row) for row in rows)
     share = fitting / len(rows) if rows else 0.5

@@ -18,6 +18,7 @@ from headrace.core.tensors import LoDTensor
 from headrace.trainer.data.cells import (
     Cells,
     Column,
+    Notation,
     as_text,
     bytes_of,
     flattened,
@@ -70,7 +71,7 @@ class Label(Field):
         if self.classes is None:
             values = cells.numbers(self.columns)
             cells.refuse(np.isnan(values), self.columns, lambda _: "but every row needs a label")
-            return LoDTensor(values.T)
+            return LoDTensor(values.T.copy())
         found, places = self.found(cells)
         numbers = np.array([self._numbers.get(name, -1) for name in found], np.int64)[places]
         why = f"which is not among the classes {list(self._numbers)!r:.200}"
@@ -80,7 +81,7 @@ class Label(Field):
     def found(self, cells: Cells) -> tuple[list[str], Index]:
         """The class names in some rows, and each row's place among them."""
         coded = cells.text(self.columns).dictionary_encode()
-        names, places = _class_names(coded.dictionary, cells.decimal), coded.indices.to_numpy()
+        names, places = _class_names(coded.dictionary, cells.notation), coded.indices.to_numpy()
         missing = np.array([not name for name in names])[places]
         cells.refuse(missing, self.columns, lambda _: "but every row needs a label")
         return names, places
@@ -88,15 +89,15 @@ class Label(Field):
     @cached_property
     def _numbers(self) -> dict[str, int]:
         given = range(self.classes) if isinstance(self.classes, int) else self.classes or ()
-        names = _class_names(tidy(pa.array(map(str, given), pa.string())), ".")
+        names = _class_names(tidy(pa.array(map(str, given), pa.string())), Notation())
         if len(set(names)) < len(names):
             raise ValueError(f"the classes {given!r:.200} must differ in more than spelling")
         return {name: number for number, name in enumerate(names)}
 
 
-def _class_names(text: Column, decimal: str) -> list[str]:
+def _class_names(text: Column, notation: Notation) -> list[str]:
     """`Good` and `good` are one class, and so are `1`, `1.0` and `true`."""
-    words, values = list(map(folded, text.to_pylist())), parse_numbers(text, decimal).tolist()
+    words, values = list(map(folded, text.to_pylist())), parse_numbers(text, notation).tolist()
     return [
         f"{value + 0.0:.15g}" if abs(value) < 1e15 and word not in ("yes", "no") else word
         for word, value in zip(words, values, strict=True)
@@ -112,7 +113,7 @@ class Weight(Field):
     def convert(self, cells: Cells) -> LoDTensor:
         values = cells.numbers(self.columns)
         cells.refuse(~(values >= 0), self.columns, lambda _: "but a weight is a number from 0 up")
-        return LoDTensor(values.T)
+        return LoDTensor(values.T.copy())
 
 
 @dataclass(frozen=True)

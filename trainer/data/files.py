@@ -1,6 +1,7 @@
 """A file as a list of blocks, each of which has a known number of rows and can be read alone."""
 
 import codecs
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -125,9 +126,9 @@ class TextFile(File):
             return Delimited(options.names or ("text",), ""), Start(mark)
         if b"\0" in head[:8]:
             raise DataError(f"{self.name} is no table; if it is UTF-16, pass encoding='utf-16-le'")
-        if head.lstrip().startswith(b"{"):
+        if re.match(rb"\s*+(?:(?:#|//|```).*+\s*+)*{", head):
             return self._json_layout(head), Start(mark)
-        if head.lstrip().startswith(b"[") and head.lstrip()[1:].lstrip().startswith(b"{"):
+        if re.match(rb"\s*\[\s*{", head):
             raise DataError(f"{self.name} is a JSON array; save one object on each line instead")
         try:
             layout, at = find_layout(head, whole, options.names, options.separator, options.decimal)

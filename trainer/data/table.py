@@ -88,6 +88,10 @@ class Table:
         """Those of the first file."""
         return [name for name in self.files[0].layout.names if name]
 
+    def column(self, name: str) -> str:
+        """`name` as the first file spells it."""
+        return self.files[0].layout.names[_places([name], self.files[0])[name]]
+
     def split(self, share: float, *, seed: int | None = 0) -> tuple[Self, Self]:
         """The rest of the rows, and `share` of them. With `seed=None` those are the last ones."""
         size = len(self)

@@ -100,8 +100,18 @@ def test_options_say_what_a_file_cannot(tmp_path):
     assert result(saved(tmp_path, CSV.encode("cp1252")), encoding="cp1252") == clean
     spaced = pd.DataFrame(COLUMNS).to_csv(sep=" ", index=False)
     assert result(saved(tmp_path, spaced), separator=" ") == clean
-    ambiguous = data.read(saved(tmp_path, "a;b\n1,250;x\n"), decimal=",")
-    assert values(ambiguous, data.Numbers("a")) == [[1.25]]
+    assert result(saved(tmp_path, CSV), names=names[::-1]) == clean
+
+
+def test_the_decimal_option_settles_what_the_other_mark_means(tmp_path):
+    path, field = (
+        saved(tmp_path, "a;b;c\n1,250;\N{MINUS SIGN}1.250;2 000\n"),
+        data.Numbers([*"abc"]),
+    )
+    assert values(data.read(path, decimal=","), field) == [[1.25, -1250, 2000]]
+    assert values(data.read(path, decimal="."), field) == [[1250, -1.25, 2000]]
+    with pytest.raises(data.DataError, match="line 2: a is '1,25'"):
+        values(data.read(saved(tmp_path, "a;b\n1,25;x\n"), decimal="."), data.Numbers("a"))
 
 
 def texts(path, **options):
@@ -166,12 +176,16 @@ def test_a_folder_a_pattern_and_a_list_give_files_in_natural_order(tmp_path):
         (CSV + '1,2,3,"cut', "line 6: a quotation mark opens a cell"),
         (CSV + "\r\n\n1,$2,3,a\n", r"line 8: price is '\$2', which is not a finite number"),
         (CSV + "1,1e39,3,a\n", "line 6: price is '1e39'"),
-        (CSV + '1,"1,250",3,a\n', "line 6: .* its fraction or its thousands: pass decimal=','"),
+        (
+            CSV + '1,"1,250",3,a\n',
+            "line 6: price is '1,250', whose marks are ambiguous; pass decimal=",
+        ),
         (CSV + "2,1,3,a\n", r"line 6: label is '2', which is not among the classes \['0', '1'\]"),
         (CSV + ",1,3,a\n", "line 6: label is empty, but every row needs a label"),
         (CSV.encode("cp1252"), "line 2: it is not UTF-8 text.*encoding="),
         (CSV.encode("utf-16-le"), "pass encoding='utf-16-le'"),
         (JSON + '{"label": 1,\n', "line 4: it is not JSON"),
+        ("# exported\n" + JSON, "line 1: it is not JSON"),
         (JSON + "null\n", "line 4: it is not a JSON object"),
         (JSON.encode() + b'{"label": 1, "city": "\xe9"}\n', "line 4: it is not UTF-8"),
         (JSON + '{"label": 1, "user": [1]}\n', "has list.* in 'user', where a single value"),
