@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from headrace.core.checkpoint.model import describe, environment
-from headrace.core.errors import ProgramError
 from headrace.core.executor import Executor
 from headrace.core.ir import unique_name
 from headrace.core.ir.program import Program
@@ -45,9 +44,6 @@ class Task:
 def training_program(loss: Variable, optimizer: Optimizer, seed: int) -> Program:
     """Only what the loss needs, so that a notebook's cell can build its model more than once."""
     rates = [m.learning_rate for m in optimizer.methods if isinstance(m.learning_rate, Variable)]
-    for rate in rates:
-        if rate.block.program is not loss.block.program:
-            raise ProgramError(f"the learning rate {rate.name!r} belongs to another program")
     kept = [loss.name, *(rate.name for rate in rates), *(optimizer.parameter_list or ())]
     program = pruned(loss.block.program, kept)
     program.random_seed = program.startup.random_seed = seed

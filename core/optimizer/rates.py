@@ -4,6 +4,7 @@ Every training program has the two variables below, each a persistable float64[1
 several optimizers has the rate of its first; the others keep their ratio to that.
 """
 
+from headrace.core.errors import ProgramError
 from headrace.core.initializer import Constant
 from headrace.core.ir.building import append_to
 from headrace.core.ir.program import Block
@@ -17,7 +18,7 @@ LAST_RATE = "optimizer/last_rate"  # What the last step used, or negative if tha
 def append_rate(block: Block, scripted: float | Variable) -> Variable:
     """The rate that an optimizer is to use, given the one that its script asks for."""
     if isinstance(scripted, Variable):
-        rate, first_value = block.var(scripted.name), -1.0
+        rate, first_value = _in_this_copy(block, scripted), -1.0
     else:
         rate, first_value = _scalar(block, block.unused_name("learning_rate"), scripted), scripted
     inputs = {"Rate": rate, "Override": _scalar(block, RATE_OVERRIDE, -1.0)}
@@ -32,6 +33,17 @@ def rate_in_force(scope: Scope) -> float | None:
     """The override, or else the last step's rate. A schedule has none before its first step."""
     rates = (float(scope.tensors[name].read()[0]) for name in (RATE_OVERRIDE, LAST_RATE))
     return next((rate for rate in rates if rate >= 0), None)
+
+
+def _in_this_copy(block: Block, rate: Variable) -> Variable:
+    """A `Trainer` trains a copy of the program. Another program may just have the same names."""
+    found = block.find_var(rate.name)
+    if found is None or found.origin != rate.origin:
+        raise ProgramError(
+            f"the learning rate from {rate.origin.file}:{rate.origin.line} belongs to another "
+            "program than the loss; make both inside one program_guard"
+        )
+    return found
 
 
 def _scalar(block: Block, name: str, value: float) -> Variable:
