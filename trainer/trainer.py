@@ -20,6 +20,7 @@ from headrace.core.ir.variable import Variable
 from headrace.core.job import KEEP_CHECKPOINTS, ROLE
 from headrace.core.notices import say
 from headrace.core.optimizer import Optimizer
+from headrace.core.optimizer.notices import costly_tables
 from headrace.core.parameters import Parameters
 from headrace.core.scope import Scope
 from headrace.core.transpiler.trainer_side import leaving_state_alone
@@ -98,6 +99,7 @@ class Trainer:
             for line in (
                 f"training {count:,} weights on {executor.place}",
                 *self._group.start.news,
+                *costly_tables(program),
             ):
                 say(line)
 

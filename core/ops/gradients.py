@@ -13,11 +13,11 @@ from headrace.core.graph.values import Rows, Value, number
 from headrace.core.ops.math import sign
 from headrace.core.ops.registry import op
 from headrace.core.primitives import rows
-from headrace.core.primitives.basic import Host, ids, product, require, view
+from headrace.core.primitives.basic import Host, ids, require
 from headrace.core.primitives.elementwise import apply, broadcast, cast, full, where
 from headrace.core.primitives.indices import Index
 from headrace.core.primitives.layout import concat, split
-from headrace.core.primitives.reduce import sum_over
+from headrace.core.primitives.norms import squared_norm
 
 
 def on_rows(
@@ -75,8 +75,7 @@ def squared_norms(grads: list[Value | Rows], *, groups: list[int], count: int) -
     sums: list[list[Value]] = [[] for _ in range(count)]
     for grad, group in zip(grads, groups, strict=True):
         data = grad if isinstance(grad, Value) else rows.merged(grad).data
-        flat = view(data, product(data.dims))
-        sums[group].append(cast(sum_over(flat * flat, [0]), "float64"))
+        sums[group].append(squared_norm(data))
     return concat([reduce(Value.__add__, s) if s else full(0, "float64", 1) for s in sums], 0)
 
 

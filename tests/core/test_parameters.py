@@ -131,6 +131,7 @@ def test_a_wrong_name_or_value_is_refused():
         (initializer.Constant(2.5), 2.5, 0, 2.5),
         (initializer.Uniform(1, 4), 2.5, 3 / 12**0.5, 4),
         (initializer.Normal(1, 2), 1, 2, np.inf),
+        (initializer.TruncatedNormal(1, 2), 1, 2 * 0.8796, 5),
         (None, 0, (2 / 120) ** 0.5, (6 / 120) ** 0.5),
         (initializer.Xavier(uniform=False), 0, (2 / 120) ** 0.5, np.inf),
         (initializer.MSRA(), 0, (2 / 20) ** 0.5, (6 / 20) ** 0.5),
@@ -143,6 +144,12 @@ def test_an_initializer_has_its_distribution(chosen, mean, deviation, limit):
     w = initialised()["w"]
     assert_allclose([w.mean(), w.std()], [mean, deviation], atol=0.07 * deviation)
     assert abs(w).max() <= limit
+
+
+def test_bilinear_gives_every_window_the_upsampling_kernel():
+    L.create_parameter([2, 1, 4, 4], "float32", "w", default_initializer=initializer.Bilinear())
+    ramp = [0.25, 0.75, 0.75, 0.25]
+    assert_array_equal(initialised()["w"], np.tile(np.outer(ramp, ramp), (2, 1, 1, 1)))
 
 
 def test_initial_values_depend_on_the_seed_and_differ_between_parameters():

@@ -69,7 +69,7 @@ def counted_step(name, place, machine, repeats=1):
         optimizer.minimize(loss)
     executor, scope = hr.Executor(place), hr.Scope()
     executor.run(startup, scope=scope)
-    batch = [(x * repeats, label) for x, label in batches(sample)[0]]
+    batch = [(x * repeats, *rest) for x, *rest in batches(sample)[0]]
     machine.counts.clear()
     executor.run(loss.block.program, hr.DataFeeder(inputs).feed(batch), loss, scope=scope)
     return machine.counts.copy()

@@ -11,6 +11,7 @@ from headrace.core.optimizer.rates import LAST_RATE
 
 from support.combinations import Combination, assert_equal_to_rounding
 from support.threaded import train_alone, train_in_threads
+from support.toys import column, lookup, weight
 
 
 @pytest.fixture(autouse=True)
@@ -46,23 +47,9 @@ def test_sparse_adam_has_the_state_of_one_process(servers):
     assert_distributed_equals_local(Combination("adam", servers=servers, sliced=True))
 
 
-def column(*values):
-    return np.array(values, np.float32).reshape(-1, 1)
-
-
-def zeros(name, shape=(1,), value=0):
-    attr = hr.ParamAttr(name, hr.initializer.Constant(value))
-    return L.create_parameter(shape, "float32", attr=attr)
-
-
-def lookup(is_sparse=True):
-    attr = hr.ParamAttr("table", hr.initializer.Constant(1))
-    return L.embedding(L.data("ids", [1], dtype="int64"), [6, 1], is_sparse, param_attr=attr)
-
-
 @pytest.mark.parametrize(("reduce", "expected"), [(L.mean, -2), (L.reduce_sum, -16)])
 def test_shares_of_one_and_seven_rows_count_by_their_rows(reduce, expected):
-    optimizer.SGD(1).minimize(reduce(L.data("x", [1]) * zeros("w")))
+    optimizer.SGD(1).minimize(reduce(L.data("x", [1]) * weight("w")))
     feeds = [{"x": column(9)}], [{"x": column(*[1] * 7)}]
     assert_allclose(train_in_threads(feeds, 2)["w"], expected)
 
@@ -75,7 +62,7 @@ def test_shares_of_one_and_seven_rows_count_by_their_rows(reduce, expected):
     ],
 )
 def test_a_schedule_ticks_once_a_step_on_every_server(schedule, rates):
-    weights = L.sums([zeros(name) for name in "abcd"])
+    weights = L.sums([weight(name) for name in "abcd"])
     optimizer.SGD(schedule()).minimize(L.mean(L.data("x", [1]) * weights))
     found = train_in_threads([[{"x": column(1)}] * len(rates)] * 3, 2)
     assert_allclose([found[name] for name in "abcd"], -sum(rates), 1e-6)
@@ -87,7 +74,7 @@ def test_the_global_norm_is_that_of_the_merged_gradient_on_all_servers(servers):
     """The merged gradient is (3, 4), which neither trainer has. A third server holds nothing."""
     x, y = L.data("x", [1]), L.data("y", [1])
     limit, penalty = clip.GradientClipByGlobalNorm(0.1), regularizer.L2Decay(0.5)
-    loss = L.mean(x * zeros("a", value=1) + y * zeros("b", value=1))
+    loss = L.mean(x * weight("a", 1) + y * weight("b", 1))
     optimizer.SGD(1, regularization=penalty, grad_clip=limit).minimize(loss)
     feeds = [{"x": column(6), "y": column(-1)}], [{"x": column(0), "y": column(9)}]
     found = train_in_threads(feeds, servers)
@@ -154,7 +141,7 @@ def test_two_calls_of_minimize_train_their_own_parameters():
     [(lambda loss: loss * 2, "the same loss"), (lambda loss: loss, "two optimizers update 'w'")],
 )
 def test_calls_of_minimize_that_cannot_be_one_push_are_refused(second, problem):
-    first = L.mean(L.data("x", [1]) * zeros("w"))
+    first = L.mean(L.data("x", [1]) * weight("w"))
     for loss in (first, second(first)):
         optimizer.SGD(1).minimize(loss)
     with pytest.raises(hr.ProgramError, match=problem):
