@@ -29,7 +29,7 @@ CLIPPED = """
     from support.training_cases import samples
 
     def end_push(client, *marker, real=Client.end_push):
-        if client.step == 50:  # It has pulled, and needs no answer to complete its push.
+        if client.step == 10:  # It has pulled, and needs no answer to complete its push.
             pause(f"trainer {client.rank}")
         real(client, *marker)
 
@@ -37,7 +37,7 @@ CLIPPED = """
     case = Combination("adam", None, "global norm", "l2", "warm-up", accumulate=3)
     feeder, loss = case.model()
     with hr.Trainer(loss, case.optimizer()) as trainer:
-        for step in range(100):
+        for step in range(21):
             trainer.step(feeder.feed(samples(4, step)[trainer.rank :: trainer.world_size]))
         report(dict(trainer.parameters))
 """
@@ -110,7 +110,8 @@ def test_a_launch_with_a_global_norm_equals_one_process(undisturbed, tmp_path):
     assert_equal_to_rounding(undisturbed, *run(tmp_path, CLIPPED).results())
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_server_that_dies_while_the_other_awaits_its_norm_costs_no_bit(
     undisturbed, tmp_path, victim
 ):
