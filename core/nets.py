@@ -1,5 +1,8 @@
 """Common combinations of layers."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from headrace.core import layers
 from headrace.core.errors import Origin, Site
 from headrace.core.ir.variable import Variable
@@ -61,3 +64,65 @@ def scaled_dot_product_attention(
         weights = layers.dropout(weights, dropout_rate)
     mixed = layers.transpose(layers.matmul(weights, values), [0, 2, 1, 3])
     return layers.reshape(mixed, [0, 0, widths[2]])
+
+
+def simple_img_conv_pool(
+    input: Variable,
+    num_filters: int,
+    filter_size: int | Sequence[int],
+    pool_size: int | Sequence[int],
+    pool_stride: int | Sequence[int],
+    pool_padding: int | Sequence[int] = 0,
+    pool_type: str = "max",
+    global_pooling: bool = False,
+    conv_stride: int | Sequence[int] = 1,
+    conv_padding: int | Sequence[int] = 0,
+    conv_dilation: int | Sequence[int] = 1,
+    conv_groups: int = 1,
+    param_attr: ParamAttrLike = None,
+    bias_attr: ParamAttrLike = None,
+    act: str | None = None,
+    use_cudnn: bool = True,
+) -> Variable:
+    geometry = filter_size, conv_stride, conv_padding, conv_dilation, conv_groups
+    x = layers.conv2d(input, num_filters, *geometry, param_attr, bias_attr, act=act)
+    return layers.pool2d(x, pool_size, pool_type, pool_stride, pool_padding, global_pooling)
+
+
+def img_conv_group(
+    input: Variable,
+    conv_num_filter: Sequence[int],
+    pool_size: int | Sequence[int],
+    conv_padding: int | Sequence[int] = 1,
+    conv_filter_size: int | Sequence[int] = 3,
+    conv_act: str | None = None,
+    param_attr: ParamAttrLike | Sequence[ParamAttrLike] = None,
+    conv_with_batchnorm: bool | Sequence[bool] = False,
+    conv_batchnorm_drop_rate: float | Sequence[float] = 0.0,
+    pool_stride: int | Sequence[int] = 1,
+    pool_type: str = "max",
+    use_cudnn: bool = True,
+) -> Variable:
+    """Convolutions, each with batch norm and dropout if asked, and then one pooling.
+
+    A setting of the convolutions is one value for all, or a list with one for each.
+    """
+    x, count = input, len(conv_num_filter)
+    given = (
+        conv_padding,
+        conv_filter_size,
+        param_attr,
+        conv_with_batchnorm,
+        conv_batchnorm_drop_rate,
+    )
+    lists: list[Any] = [s if isinstance(s, list | tuple) else [s] * count for s in given]
+    if any(len(settings) != count for settings in lists):
+        raise ValueError(f"each list of settings needs {count} entries, one for each convolution")
+    for filters, padding, size, attr, normed, drop_rate in zip(
+        conv_num_filter, *lists, strict=True
+    ):
+        act = None if normed else conv_act
+        x = layers.conv2d(x, filters, size, padding=padding, param_attr=attr, act=act)
+        if normed:
+            x = layers.dropout(layers.batch_norm(x, conv_act), drop_rate)
+    return layers.pool2d(x, pool_size, pool_type, pool_stride)

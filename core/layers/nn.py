@@ -1,4 +1,4 @@
-"""Layers with parameters, pooling, and losses."""
+"""Dense layers, embeddings, dropout and the pooling of sequences."""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +12,7 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import (
     activated,
     call,
-    current_block,
     parameter,
-    temporary,
     variable,
 )
 from headrace.core.param_attr import ParamAttrLike
@@ -113,42 +111,3 @@ def sequence_first_step(input: Variable) -> Variable:
 
 def sequence_last_step(input: Variable) -> Variable:
     return sequence_pool(input, "last")
-
-
-def cross_entropy(
-    input: Variable, label: Variable, soft_label: bool = False, ignore_index: int = -100
-) -> Variable:
-    """-log(input[label]), for probabilities."""
-    return call("cross_entropy", input, label, soft_label=soft_label, ignore_index=ignore_index)
-
-
-def softmax_with_cross_entropy(
-    logits: Variable,
-    label: Variable,
-    soft_label: bool = False,
-    ignore_index: int = -100,
-    numeric_stable_mode: bool = True,
-    return_softmax: bool = False,
-) -> Variable | tuple[Variable, Variable]:
-    op_type = "softmax_with_cross_entropy"
-    loss, softmax = temporary(op_type), temporary(op_type)
-    attrs = {"soft_label": soft_label, "ignore_index": ignore_index}
-    current_block().append_op(
-        op_type, {"Logits": logits, "Label": label}, {"Softmax": softmax, "Loss": loss}, attrs
-    )
-    return (loss, softmax) if return_softmax else loss
-
-
-def sigmoid_cross_entropy_with_logits(
-    x: Variable, label: Variable, ignore_index: int = -100, name: str | None = None
-) -> Variable:
-    return call("sigmoid_cross_entropy_with_logits", x, label, ignore_index=ignore_index, name=name)
-
-
-def square_error_cost(input: Variable, label: Variable) -> Variable:
-    return call("square_error_cost", input, label)
-
-
-def accuracy(input: Variable, label: Variable, k: int = 1) -> Variable:
-    """The share of the batch whose label is among the `k` highest scores."""
-    return call("accuracy", input, label, k=k)

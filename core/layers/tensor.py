@@ -69,7 +69,7 @@ def create_global_var(
     value: float,
     dtype: DTypeLike,
     persistable: bool = True,
-    *,
+    force_cpu: bool = False,
     name: str | None = None,
 ) -> Variable:
     """State that is not trained, such as a counter. It always persists."""
@@ -109,6 +109,7 @@ def fill_constant_batch_size_like(
     value: float,
     input_dim_idx: int = 0,
     output_dim_idx: int = 0,
+    force_cpu: bool = False,
 ) -> Variable:
     axes: dict[str, Any] = {"input_dim_idx": input_dim_idx, "output_dim_idx": output_dim_idx}
     return call(
@@ -143,6 +144,28 @@ def gaussian_random(
     return _random(
         "gaussian_random", shape=shape, dtype=dtype_name(dtype), mean=mean, std=std, seed=seed
     )
+
+
+def range(start: float, end: float, step: float, dtype: DTypeLike) -> Variable:
+    return call("range", start=start, end=end, step=step, dtype=dtype_name(dtype))
+
+
+def linspace(start: float, stop: float, num: int, dtype: DTypeLike) -> Variable:
+    return assign(np.linspace(start, stop, num, dtype=dtype))
+
+
+def eye(
+    num_rows: int,
+    num_columns: int | None = None,
+    batch_shape: Sequence[int] | None = None,
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    return assign(np.tile(np.eye(num_rows, num_columns, dtype=dtype), [*(batch_shape or ()), 1, 1]))
+
+
+def create_tensor(dtype: DTypeLike, name: str | None = None) -> Variable:
+    """A variable for `assign` to write."""
+    return current_block().create_var(name, dtype=dtype)
 
 
 def assign(input: Variable | HostArray, output: Variable | None = None) -> Variable:

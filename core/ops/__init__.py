@@ -6,12 +6,15 @@ and its kernel and gradient, since the primitives that it calls have theirs.
 
 from headrace.core.ops import (  # noqa: F401  (importing registers them)
     activations,
+    branching,
     control_flow,
     creation,
     gradients,
+    images,
     indexing,
     losses,
     math,
+    normalization,
     products,
     reductions,
     sampling,

@@ -1,11 +1,14 @@
 """Ops that choose elements by their place."""
 
+import math
+
 import numpy as np
 
 from headrace.core.backends.base import HostArray
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import record
 from headrace.core.graph.values import Dim, Value, as_value, number, offsets, tensor
+from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.registry import op
 from headrace.core.ops.shaping import checked_ids
 from headrace.core.ops.traced import axis_of, sharing_lod
@@ -25,7 +28,7 @@ from headrace.core.primitives.basic import (
 from headrace.core.primitives.elementwise import cast, equal, less, where
 from headrace.core.primitives.indices import Index
 from headrace.core.primitives.ordering import take_columns
-from headrace.core.primitives.pointwise import position
+from headrace.core.primitives.pointwise import position, serial
 from headrace.core.primitives.shares import mixing
 
 
@@ -169,6 +172,15 @@ def where_index(condition: Value) -> Value:
 def _places(flags: HostArray, *shape: int) -> tuple[int, Index]:
     found = np.argwhere(flags.reshape(shape)).astype(np.int64)
     return len(found), found.ravel()
+
+
+@op("-> Out", "range")
+def arange(*, start: float, end: float, step: float, dtype: str) -> Value:
+    if not step or not math.isfinite(count := (end - start) / step):
+        raise RuleError(f"steps of {step} do not lead from {start} to {end}")
+    wide = "float64" if as_dtype(dtype).kind == "f" else "int64"
+    numbers = cast(serial(max(math.ceil(count), 0)), wide) * step + start
+    return cast(numbers, as_dtype(dtype).name)
 
 
 @op("X -> Out")

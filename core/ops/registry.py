@@ -97,6 +97,7 @@ class Structure:
 
 
 OPS: dict[str, Definition | Structure] = {}
+CUSTOM = "custom."  # Begins the type of each op that user code defines.
 
 
 def op(slots: str, name: str | None = None) -> Callable[[F], F]:
@@ -119,6 +120,8 @@ def structure(name: str) -> Callable[[F], F]:
 
 
 def definition(op_type: str) -> Definition | Structure:
+    if op_type not in OPS and op_type.startswith(CUSTOM):
+        raise RuleError("this op is defined by user code; import the module that defines it first")
     if op_type not in OPS:
         close = difflib.get_close_matches(op_type, OPS, n=1)
         raise RuleError("there is no such op" + (f"; did you mean {close[0]}?" if close else ""))

@@ -32,6 +32,7 @@ def _either(first: Value, g: Value) -> list[Value]:
 
 
 def _power_gradient(g: Value, y: Value, base: Value, exponent: Value) -> list[Value]:
+    base, exponent = (x if x.kind is Kind.TENSOR else full(x, y.dtype) for x in (base, exponent))
     slope = where(equal(exponent, 0), 0, exponent * apply("pow", base, exponent - 1))
     return [g * slope, where(equal(base, 0), 0, g * y * apply("log", base))]
 

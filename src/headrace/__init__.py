@@ -4,12 +4,13 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from headrace.core import clip, initializer, layers, nets, optimizer, regularizer
+from headrace.core import clip, custom, initializer, layers, nets, optimizer, regularizer
 from headrace.core.backends import CPUPlace, CUDAPlace
 from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
 from headrace.core.errors import CheckpointError, JobError, ProgramError
 from headrace.core.feeding import DataFeeder
+from headrace.core.inputs import embedding, one_hot
 from headrace.core.ir import unique_name
 from headrace.core.ir.attributes import AttrType
 from headrace.core.ir.defaults import default_main_program, default_startup_program, program_guard
@@ -67,8 +68,10 @@ __all__ = [
     "append_backward",
     "clip",
     "create_lod_tensor",
+    "custom",
     "default_main_program",
     "default_startup_program",
+    "embedding",
     "global_scope",
     "gradients",
     "initializer",
@@ -76,6 +79,7 @@ __all__ = [
     "load_batch",
     "metrics",
     "nets",
+    "one_hot",
     "optimizer",
     "program_guard",
     "regularizer",

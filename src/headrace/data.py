@@ -1,5 +1,9 @@
 """Reading users' tables: CSV, TSV, JSON Lines and Parquet."""
 
+import sys
+from types import ModuleType
+
+from headrace.core import inputs
 from headrace.trainer.data.dataset import Dataset, restore
 from headrace.trainer.data.errors import DataError
 from headrace.trainer.data.fields import (
@@ -45,3 +49,12 @@ __all__ = [
     "standardized",
     "vocabulary",
 ]
+
+
+class _Module(ModuleType):
+    """Fluid declares an input by calling `data(name, shape)`, so this module can be called."""
+
+    __call__ = staticmethod(inputs.data)
+
+
+sys.modules[__name__].__class__ = _Module

@@ -9,6 +9,7 @@ import sys
 from numpy.testing import assert_allclose
 
 import headrace as hr
+from headrace.core.shares import ops_on_shares
 
 from conformance.models import MODELS, RECORDS, batches, family_of, initial_value
 
@@ -17,12 +18,13 @@ def check(name, device="cpu"):
     record = json.loads((RECORDS / f"{family_of(MODELS[name])}.json").read_text())[name]
     with hr.program_guard(hr.Program(), hr.Program()):
         inputs, loss, optimizer, sample = MODELS[name](hr)
-    feeder = hr.DataFeeder(inputs)
+    feeder, couples = hr.DataFeeder(inputs), ops_on_shares(loss)
     with hr.Trainer(loss, optimizer, device=device) as trainer:
         parameters = trainer.parameters
         for position, key in enumerate(parameters):
             parameters[key] = initial_value(position, parameters.get_shape(key))
-        share = slice(trainer.rank, None, trainer.world_size)
+        # With batch norm, say, a job equals one process only if every share is the whole batch.
+        share = slice(None) if couples else slice(trainer.rank, None, trainer.world_size)
         losses = [trainer.step(feeder.feed(batch[share])) for batch in batches(sample)]
         if trainer.world_size == 1:  # Otherwise they are the losses of this trainer's share.
             assert_allclose(losses, record["losses"], rtol=1e-5)

@@ -10,9 +10,12 @@ from headrace import layers as L
 from support.op_cases.case import (
     POSITIVE,
     PROBABILITIES,
+    SMALL,
     Case,
+    Composed,
     X,
     Y,
+    raw,
 )
 
 LABELS, SKIPPED = np.array([[3], [0], [2]]), np.array([[3], [-100], [2]])
@@ -20,6 +23,10 @@ LABELS, SKIPPED = np.array([[3], [0], [2]]), np.array([[3], [-100], [2]])
 
 def picked(log_p, labels):
     return np.where(labels < 0, 0, -np.take_along_axis(log_p, np.maximum(labels, 0), 1))
+
+
+def bpr(x, labels):
+    return (np.logaddexp(0, x + picked(x, labels)).sum(1, keepdims=True) - np.log(2)) / 3
 
 
 # fmt: off
@@ -36,5 +43,19 @@ CASES = [
     Case("square_error_cost", L.square_error_cost, lambda x, y: (x - y) ** 2, X, Y),
     Case("accuracy", partial(L.accuracy, k=2), lambda x, y: np.array([0.75]),
          np.array([[1.0, 2, 3]] * 4), np.array([[0], [1], [2], [1]])),
+    Composed("log_loss", partial(L.log_loss, epsilon=0.1),
+             lambda p, y: -y * np.log(p + 0.1) - (1 - y) * np.log(1.1 - p), PROBABILITIES, Y),
+    Composed("huber_loss", partial(L.huber_loss, delta=0.8),
+             lambda x, y: special.huber(0.8, x - y), X, Y),
+    Composed("kldiv_loss", partial(L.kldiv_loss, reduction="none"),
+             lambda x, y: special.rel_entr(y, np.exp(x)), X, POSITIVE),
+    Composed("margin_rank_loss", L.margin_rank_loss,
+             lambda y, a, b: np.maximum(0, 0.1 - y * (a - b)), np.sign(X * Y), X, Y),
+    Composed("bpr_loss", L.bpr_loss, bpr, X, LABELS),
+    Composed("weigh", lambda x, y, w: L.square_error_cost(x, y, sample_weight=w),
+             lambda x, y, w: (x - y) ** 2 * w[:, None], X[:, :1], Y[:, :1], Y[:, 1]),
+    Composed("tree_path", raw("tree_path", num_classes=3),
+             lambda y: (np.array([[0, -1], [1, 0], [1, 0]]), np.array([[1, 1], [0, 0], [1, 0]])),
+             SMALL.T - 1),
 ]
 # fmt: on

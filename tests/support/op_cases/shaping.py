@@ -62,5 +62,7 @@ CASES = [
     Composed("where_index", lambda x: L.where(x > 0), lambda x: np.argwhere(x > 0), X),
     Composed("tril_triu", lambda x: (L.tril(x), L.triu(x, 1)),
              lambda x: (np.tril(x), np.triu(x, 1)), CUBE),
+    Composed("range", lambda: (L.range(2, 9, 3, "int32"), L.range(1, 0, -0.25, "float64")),
+             lambda: (np.arange(2, 9, 3), np.arange(1, 0, -0.25))),
 ]
 # fmt: on
