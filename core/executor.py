@@ -21,6 +21,7 @@ from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
 from headrace.core.primitives.remote import Link
 from headrace.core.scope import DeviceTensor, Scope, global_scope
+from headrace.core.tables.stored import Column
 from headrace.core.tensors import LoDTensor, SelectedRows
 
 Feed = Mapping[str, Any]
@@ -51,9 +52,8 @@ class Compiled:
         self._backend, self._seed = backend, program.random_seed
         self._data = [variable.name for variable in program.list_vars() if variable.is_data]
         lowered = lower(program, [program.global_block().var(name) for name in fetches])
-        graph = run_passes(
-            lowered.graph, optimise, backend.passes(set(lowered.states.values()), optimise)
-        )
+        on_device = {state for state in lowered.states.values() if not state.is_hashed}
+        graph = run_passes(lowered.graph, optimise, backend.passes(on_device, optimise))
 
         used = {*Graph([], graph.nodes, graph.results).captured()}
         self._feeds = [v for v, leaves in lowered.feeds.items() if not used.isdisjoint(leaves)]
@@ -111,11 +111,15 @@ class Compiled:
                 raise feeding.feed_site(variable).error(problem) from None
         return arguments
 
-    def _state(self, variable: Variable, scope: Scope) -> DeviceTensor:
+    def _state(self, variable: Variable, scope: Scope) -> DeviceTensor | Column:
         held = scope.tensors.get(variable.name)
         fits = held is not None and held.dims == variable.shape and held.dtype == variable.dtype
         if fits and isinstance(held, DeviceTensor) and held.backend is self._backend:
             return held
+        if fits and isinstance(held, Column):
+            return held
+        if variable in self._uninitialised and variable.is_hashed:
+            return Column(variable.name, (variable.shape or ())[1], variable.dtype)
         if variable in self._uninitialised:
             try:
                 return DeviceTensor(

@@ -9,6 +9,7 @@ import numpy as np
 from headrace.core.backends.base import HostArray
 from headrace.core.errors import ProgramError, RuleError, Site
 from headrace.core.graph.nodes import on_behalf_of
+from headrace.core.graph.values import HASHED
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
@@ -104,7 +105,9 @@ def _sparse_leaves(variable: Variable, fed: Any) -> list[Any]:
     if not isinstance(fed, SelectedRows):
         raise RuleError(f"it takes SelectedRows, not {type(fed).__name__}")
     height, *row_shape = variable.shape or (0,)
-    rows = checked("row", height, None, converted(fed.rows, np.dtype("int64")).ravel())
+    rows = converted(fed.rows, np.dtype("int64")).ravel()
+    if height != HASHED:
+        checked("row", height, None, rows)
     data = converted(fed.value, variable.dtype)
     if data.shape != (len(rows), *row_shape):
         raise RuleError(

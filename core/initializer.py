@@ -122,7 +122,7 @@ def _fans(variable: Variable) -> tuple[int, int]:
     """A matrix is [in, out]; a convolution's filter is [out, in, *window]."""
     shape = variable.shape or (1,)
     if len(shape) <= 2:
-        return shape[0], shape[-1]
+        return abs(shape[0]), shape[-1]  # One row of a hash table feeds each output.
     return shape[1] * math.prod(shape[2:]), shape[0] * math.prod(shape[2:])
 
 
@@ -132,4 +132,9 @@ def _append_random(variable: Variable, op_type: str, **attrs: Any) -> None:
 
 def _append(variable: Variable, op_type: str, **attrs: Any) -> None:
     attrs |= {"shape": variable.shape, "dtype": variable.dtype.name}
-    variable.block.append_op(op_type, {}, {"Out": variable}, attrs)
+    inputs = {}
+    if variable.is_hashed and variable.rows_of:
+        op_type, inputs = "create_hash_column", {"Table": variable.rows_of}
+    elif variable.is_hashed:
+        op_type, attrs = "create_hash_table", attrs | {"fill": op_type}
+    variable.block.append_op(op_type, inputs, {"Out": variable}, attrs)

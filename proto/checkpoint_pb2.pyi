@@ -87,7 +87,9 @@ class Model(google.protobuf.message.Message):
         is_table: builtins.bool
         """Few of its rows may change between two checkpoints."""
         @property
-        def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """A hash table's height is -1."""
+
         @property
         def fed_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
             """The data layers that reach its ops. They tell layers apart."""

@@ -7,10 +7,17 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import headrace.proto.checkpoint_pb2
 import headrace.proto.journal_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
@@ -196,15 +203,45 @@ class Pull(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _View:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ViewEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Pull._View.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        ROWS: Pull._View.ValueType  # 0
+        """The rows of the listed keys, or zeros."""
+        TRAINING: Pull._View.ValueType  # 1
+        """The same for a step, which sees the first value of each row that it will make."""
+        KEYS: Pull._View.ValueType  # 2
+        """The keys in the listed buckets."""
+        SIZES: Pull._View.ValueType  # 3
+        """The number of rows in each of the listed buckets."""
+
+    class View(_View, metaclass=_ViewEnumTypeWrapper):
+        """What is wanted of hash tables."""
+
+    ROWS: Pull.View.ValueType  # 0
+    """The rows of the listed keys, or zeros."""
+    TRAINING: Pull.View.ValueType  # 1
+    """The same for a step, which sees the first value of each row that it will make."""
+    KEYS: Pull.View.ValueType  # 2
+    """The keys in the listed buckets."""
+    SIZES: Pull.View.ValueType  # 3
+    """The number of rows in each of the listed buckets."""
+
     PARAMETERS_FIELD_NUMBER: builtins.int
+    VIEW_FIELD_NUMBER: builtins.int
+    view: global___Pull.View.ValueType
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         parameters: collections.abc.Iterable[builtins.str] | None = ...,
+        view: global___Pull.View.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parameters", b"parameters", "view", b"view"]) -> None: ...
 
 global___Pull = Pull
 

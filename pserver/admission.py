@@ -7,6 +7,7 @@ import psutil
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import on_behalf_of
 from headrace.core.ir.program import Block, Program
+from headrace.core.ir.variable import VarType
 from headrace.core.ops.inference import infer
 from headrace.core.ops.registry import Definition, definition
 from headrace.proto.frames import DATA, Message, ProtocolError
@@ -43,9 +44,10 @@ def _check_ops(block: Block) -> None:
 def _check_sizes(program: Program) -> None:
     sizes = {}
     for variable in program.list_vars():
-        if variable.shape is None or -1 in variable.shape:
+        by_key = variable.is_hashed or variable.type is VarType.SELECTED_ROWS
+        if variable.shape is None or -1 in variable.shape[by_key:]:
             raise ProtocolError(f"{variable.name!r} has no fixed shape")
-        sizes[variable] = math.prod(variable.shape) * variable.dtype.itemsize
+        sizes[variable] = abs(math.prod(variable.shape)) * variable.dtype.itemsize
     held = sum(size for variable, size in sizes.items() if variable.persistable)
     needed, memory = max([held, *sizes.values()]), psutil.virtual_memory().total
     if needed > memory:

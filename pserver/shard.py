@@ -16,9 +16,12 @@ from headrace.core.ir.variable import Variable, VarType
 from headrace.core.orders import Override
 from headrace.core.primitives.indices import checked
 from headrace.core.scope import DeviceTensor, Scope
+from headrace.core.tables.stored import Column
 from headrace.core.tensors import SelectedRows
 from headrace.core.transpiler.plan import Plan
 from headrace.proto.frames import DATA, ROWS, Key, Message, ProtocolError
+from headrace.proto.service_pb2 import Pull
+from headrace.pserver.tables import MOST_BYTES, HeldTable
 
 
 class Shard:
@@ -42,15 +45,24 @@ class Shard:
             raise ProtocolError(
                 f"{min(missing)!r} has no value; run the server's startup program first"
             )
+        self.tables = {
+            name: HeldTable(column, buckets, is_trained=name in self._shares)
+            for name, buckets in self.held.items()
+            if isinstance(column := scope.tensors[name], Column)
+        }
         # The most that a push can hold: each row once, with its number.
-        self.push_bytes = sum(m.nbytes + 8 * len(m) for m in map(self._matrix, self.held))
+        matrices = [self._matrix(name) for name in self.held if name not in self.tables]
+        self.push_bytes = sum(m.nbytes + 8 * len(m) for m in matrices)
+        self.push_bytes += MOST_BYTES * bool(self.tables)
 
-    def read(self, name: str, rows: HostArray | None) -> HostArray:
-        """Flat, and without `rows` not a copy. `rows` count within this shard."""
+    def read(self, name: str, rows: HostArray | None, view: int = Pull.ROWS) -> HostArray:
+        """Flat, and without `rows` not a copy. `rows` count within this shard, or are keys."""
+        if rows is not None and rows.dtype != np.int64:
+            raise ProtocolError(f"the rows wanted of {name!r} are {rows.dtype}")
+        if name in self.tables:
+            return self.tables[name].read(rows, view)
         matrix = self._matrix(name)
         if rows is not None:
-            if rows.dtype != np.int64:
-                raise ProtocolError(f"the rows wanted of {name!r} are {rows.dtype}")
             if len(rows) > len(matrix):
                 raise ProtocolError(f"more rows are wanted of {name!r} than it has")
             matrix = matrix.take(checked(f"{name!r} row", len(matrix), None, rows), axis=0)
@@ -58,6 +70,9 @@ class Shard:
 
     def write(self, name: str, tensors: Mapping[Key, HostArray]) -> None:
         if name not in self.held:
+            return
+        if name in self.tables:
+            self.tables[name].assign(tensors.get((name, ROWS)), tensors[name, DATA])
             return
         matrix, data = self._matrix(name), tensors[name, DATA]
         if (rows := tensors.get((name, ROWS))) is None:
@@ -82,6 +97,8 @@ class Shard:
                     f"the gradient of {name!r} is {data.dtype}[{len(data)}], "
                     f"not {share.dtype}[{size}]"
                 )
+            if name in self.tables:
+                self.tables[name].own(rows)
 
     def apply(self, pushes: Mapping[int, Message], peers: Any = None) -> None:
         """One optimizer step on the trainers' merged gradient. One that has left weighs nothing."""

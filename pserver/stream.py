@@ -5,6 +5,7 @@ is being applied, and queues stay bounded.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -53,8 +54,9 @@ class Stream:
                 if len(header.pull.parameters) > MOST_TENSORS:
                     raise ProtocolError(f"it asks for more than {MOST_TENSORS:,} tensors")
                 session.wait_for_turn(self._trainer)  # One that has left waits for the rest.
+                read = partial(self._shard.read, view=header.pull.view)
                 yield from self._reply(
-                    ((name, k), self._shard.read(name, message.tensors.get((name, k))))
+                    ((name, k), read(name, message.tensors.get((name, k))))
                     for k, name in enumerate(header.pull.parameters)
                 )
             case "end_of_push" | "assign":

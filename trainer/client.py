@@ -11,6 +11,7 @@ from headrace.core.backends.base import HostArray
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.primitives.indices import Index
+from headrace.core.tables.slots import buckets_of
 from headrace.core.transpiler.plan import Placement, Plan
 from headrace.proto import service_pb2 as pb
 from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
@@ -37,6 +38,7 @@ class Client:
         self.tally = Tally()  # As of the last exchange.
         self._clock = Clock()
         self._left = False
+        self._view = pb.Pull.ROWS
         self._broken: str | None = None
         self._whole: dict[str, HostArray] = {}  # Where each dense parameter is pulled to,
         self._current: set[str] = set()  # and which of those have not changed since.
@@ -58,9 +60,12 @@ class Client:
         """The block runs a step and completes `share`. The marker follows if all has gone well."""
         if self._left:
             raise JobError("this trainer has finished, so it cannot take another step")
-        self._share = share
-        with self._clock.during("compute", "step", step=self.step):
-            yield
+        self._share, self._view = share, pb.Pull.TRAINING
+        try:
+            with self._clock.during("compute", "step", step=self.step):
+                yield
+        finally:
+            self._view = pb.Pull.ROWS
         share.times.CopyFrom(self._clock.times())
         self._send_all(pb.Frame(end_of_push=pb.EndOfPush(call=self.call, share=share)))
         self.step += 1
@@ -108,7 +113,7 @@ class Client:
             self._connections[0].send(self.step, request)
             self._reply(0)
 
-    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+    def assign(self, name: str, values: HostArray, rows: range | Index | None = None) -> None:
         """Trainer 0's values win."""
         if self.rank == 0:
             self.push(name, _index(rows), values)
@@ -136,9 +141,19 @@ class Client:
                 connection.abandon(self._model, reason)
             self.disconnect()
 
-    def read(self, name: str, rows: range | None = None) -> HostArray:
+    def read(self, name: str, rows: range | Index | None = None) -> HostArray:
         value = self.pull([(name, _index(rows))])[0]
         return value.copy() if value is self._whole.get(name) else value
+
+    def survey(self, name: str, buckets: Index, view: pb.Pull.View.ValueType) -> dict[int, Index]:
+        """What each server says of its own among these buckets of a hash table."""
+        body = pb.Frame(pull=pb.Pull(parameters=[name], view=view))
+        with self._talking("pull"):
+            servers = self.plan.placements[name].rows
+            for server in servers:
+                own = buckets[buckets % self.plan.servers == server]
+                self._connections[server].send(self.step, body, [((name, 0), own)])
+            return {server: self._reply(server).tensors[name, 0] for server in servers}
 
     def _target(self, name: str, rows: Index | None) -> HostArray:
         placement = self.plan.placements[name]
@@ -161,7 +176,8 @@ class Client:
                 zip(self._connections, shares, strict=True)
             ):
                 local = (((r.placement.name, k), r.parts[server][0]) for k, r in enumerate(share))
-                body = pb.Frame(pull=pb.Pull(parameters=[r.placement.name for r in share]))
+                names = [r.placement.name for r in share]
+                body = pb.Frame(pull=pb.Pull(parameters=names, view=self._view))
                 connection.send(
                     self.step, body, [(key, rows) for key, rows in local if rows is not None]
                 )
@@ -214,7 +230,7 @@ class Client:
             raise
 
 
-# For one server: the rows in its own numbering (None for all), and where they are in the whole.
+# For one server: its rows by its own numbers or by key (None for all), and their places in all.
 _Part = tuple[Index | None, Index | slice]
 
 
@@ -223,6 +239,10 @@ def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
         return {
             server: (None, slice(r.start, r.stop, r.step)) for server, r in placement.rows.items()
         }
+    if placement.buckets:
+        owners = buckets_of(rows, placement.buckets) % placement.rows[0].step
+        chosen = {server: np.flatnonzero(owners == server) for server in placement.rows}
+        return {server: (rows[places], places) for server, places in chosen.items()}
     parts: dict[int, _Part] = {}
     for server, held in placement.rows.items():
         local = (rows - held.start) // held.step
@@ -233,8 +253,8 @@ def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
     return parts
 
 
-def _index(rows: range | None) -> Index | None:
-    return None if rows is None else np.arange(rows.start, rows.stop)
+def _index(rows: range | Index | None) -> Index | None:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
 def _rows(placement: Placement, flat: HostArray, part: Index | slice) -> HostArray:

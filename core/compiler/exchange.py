@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from headrace.core.graph.nodes import Graph, Node, building, record
 from headrace.core.graph.rewrite import ancestors, rewrite
 from headrace.core.graph.values import Value, tensor
 from headrace.core.primitives.remote import Pull, Push, Remote, fetch, pull
-from headrace.core.primitives.rows import Gather, distinct, gather
+from headrace.core.primitives.rows import Gather, gather_distinct
 
 
 def pull_parameters(graph: Graph) -> Graph:
@@ -21,15 +22,16 @@ def pull_parameters(graph: Graph) -> Graph:
                 if node.is_table:
                     tables[whole] = node
                 return [whole]
-            case Gather(inputs=[source, index]) if table := tables.get(source):
-                found, places = distinct(index)
-                rows = tensor(source.dtype, found.dims[0], source.dims[1])
-                return [
-                    gather(pull(table.inputs[0], table.name, rows, found), places, node.optional)
-                ]
+            case Gather(inputs=[source, _]) if table := tables.get(source):
+                return [gather_distinct(node, partial(_pull_rows, table))]
         return None
 
     return rewrite(graph, rule)
+
+
+def _pull_rows(table: Remote, index: Value) -> Value:
+    rows = tensor(table.output.dtype, index.dims[0], table.output.dims[1])
+    return pull(table.inputs[0], table.name, rows, index)
 
 
 def gather_pulls(graph: Graph) -> Graph:

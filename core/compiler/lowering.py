@@ -1,5 +1,6 @@
 """From a program, whose variables may be written many times, to a single-assignment graph."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from headrace.core.primitives.basic import Watch, host, ids, require, stop_gradi
 from headrace.core.primitives.elementwise import apply, detached, full, less, where
 from headrace.core.primitives.gradient import Gradient
 from headrace.core.primitives.pointwise import StoreRows, store
+from headrace.core.primitives.tables import store_columns
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class Lowering:
         """The graph values that a fetch is rebuilt from."""
         with on_behalf_of(Site("fetch", (variable.name,), variable.origin)):
             match self.read(variable):
+                case Value(is_hashed=True):
+                    raise RuleError(rows.NEVER_WHOLE)
                 case Value() as x:
                     return [detached(x) if self._writes_state() else x, *extras(x)]
                 case Rows() as sparse:
@@ -155,6 +159,7 @@ class Lowering:
     def store_states(self) -> set[Variable]:
         """Change state last of all, so that a run that fails has changed nothing."""
         stores: list[tuple[Value, Value, Value | None]] = []
+        tables: defaultdict[str, dict[Value, Value | Rows]] = defaultdict(dict)
         for variable, value in self._current.items():
             if variable.persistable:
                 with on_behalf_of(self._writers[variable]):
@@ -163,6 +168,10 @@ class Lowering:
                             f"{variable.name!r} lives on the servers; a trainer cannot write it"
                         )
                     target = self._state(variable)
+                    if variable.is_hashed:
+                        assert isinstance(value, Value | Rows)
+                        tables[variable.rows_of or variable.name][target] = value
+                        continue
                     if isinstance(value, Rows):
                         data, index = value.data, value.index
                     else:
@@ -172,6 +181,8 @@ class Lowering:
                         old = rows.gather(target, index) if index else target
                         data = where(self.commit_only_if, data, old)
                     stores.append((target, data, index))
+        for columns in tables.values():  # First, since only these can run out of memory.
+            store_columns(columns, self.commit_only_if)
         for target, data, index in stores:
             if index:
                 record(StoreRows([target, data, index], []))
@@ -184,7 +195,8 @@ class Lowering:
 
     def _state(self, variable: Variable) -> Value:
         if variable not in self.states:
-            if variable.shape is None or -1 in variable.shape or variable.lod_level:
+            unknown = -1 in (variable.shape or ()) and not variable.is_hashed
+            if variable.shape is None or unknown or variable.lod_level:
                 raise RuleError(
                     f"{variable.name!r} is persistable, so it needs a fixed shape and no LoD"
                 )

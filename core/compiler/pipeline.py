@@ -10,6 +10,7 @@ from headrace.core.compiler.fusion import fuse
 from headrace.core.compiler.prune import prune
 from headrace.core.compiler.scans import hoist, merge_matmuls, sink_sums
 from headrace.core.compiler.simplify import simplify, simplify_backward
+from headrace.core.compiler.tables import read_tables
 from headrace.core.graph.nodes import Graph
 
 Pass = Callable[[Graph], Graph]
@@ -22,13 +23,14 @@ OPTIMISED: list[Pass] = [
     simplify,
     differentiate,
     pull_parameters,
+    read_tables,
     simplify_backward,
     sink_sums,
     simplify_backward,
     gather_pulls,
     push_early,
 ]
-PLAIN: list[Pass] = [differentiate, pull_parameters, gather_pulls]
+PLAIN: list[Pass] = [differentiate, pull_parameters, read_tables, gather_pulls]
 
 
 def run_passes(graph: Graph, optimise: bool = True, own: OwnPasses | None = None) -> Graph:

@@ -51,9 +51,12 @@ class _Simplifier:
         return self._once(node)
 
     def _gathered(self, x: Value) -> Gather | None:
-        """A lookup outside this loop is left alone: its whole index would be redone each step."""
-        local = self._home.get(x.producer) is emitted()
-        return x.producer if local and isinstance(x.producer, Gather) else None
+        """A lookup outside this loop is left alone: its whole index would be redone each step.
+
+        So is one by keys, among which there is none for "no row".
+        """
+        node, local = x.producer, self._home.get(x.producer) is emitted()
+        return node if local and isinstance(node, Gather) and not node.inputs[0].is_hashed else None
 
     def _composed(self, inner: Gather, index: Value) -> Value:
         return self._once(Host([inner.inputs[1], index], [ids(*index.dims)], indices.composed))[0]

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from headrace.core.graph.nodes import Node
 
+HASHED = -1  # The height of a hash table, whose rows go by key; see `primitives.tables`.
+
 
 class Kind(enum.Enum):
     TENSOR = enum.auto()  # A flat, contiguous array. Its shape exists only in the graph.
@@ -37,6 +39,10 @@ class Value:
     @property
     def is_float(self) -> bool:
         return self.dtype in ("float32", "float64")
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.dims[:1] == (HASHED,)
 
     def sizes(self) -> Iterator[Value]:
         return (dim for dim in self.dims if isinstance(dim, Value))
@@ -78,7 +84,10 @@ Operand: TypeAlias = float | Value
 
 @dataclass(frozen=True)
 class Rows:
-    """Some rows of a matrix: `data[k]` belongs to row `index[k]`, or to none if that is -1."""
+    """Some rows of a matrix: `data[k]` belongs to row `index[k]`, or to none if that is -1.
+
+    If the height is HASHED, the index holds keys, of which -1 is one like any other.
+    """
 
     index: Value
     data: Value

@@ -67,7 +67,7 @@ class Block:
     def create_parameter(
         self,
         name: str | None,
-        shape: Iterable[int],
+        shape: Iterable[int | None],
         dtype: DTypeLike = "float32",
         initializer: Initialise | None = None,
         **fields: Any,
@@ -80,7 +80,7 @@ class Block:
     def create_state(
         self,
         name: str | None,
-        shape: Iterable[int],
+        shape: Iterable[int | None],
         dtype: DTypeLike,
         initializer: Initialise | None,
         kind: type[Variable] = Variable,
@@ -92,7 +92,8 @@ class Block:
         name = name or self.unused_name("state")
         with on_behalf_of(Site(kind.__name__.lower(), (name,), Origin.of_caller())):
             sizes = as_shape(shape)
-            if not sizes or min(sizes) < 1:
+            hashed = fields.get("rows_of") or (kind is Parameter and _has_no_height(shape))
+            if not sizes or min(sizes[1:] or sizes if hashed else sizes) < 1:
                 raise RuleError(f"its shape must be known and not empty, but is {list(sizes)}")
         fields["persistable"] = True
         root, startup = self.program.global_block(), self.program.startup.global_block()
@@ -209,6 +210,11 @@ class Block:
         lines = [f"{_keyword(v)} {v.name}: {v.describe()}" for v in self.vars.values()]
         lines += map(repr, self.ops)
         return "\n    ".join([f"block {self.idx}{parent}:", *lines])
+
+
+def _has_no_height(shape: Iterable[int | None]) -> bool:
+    """[None, width] declares a hash table."""
+    return isinstance(shape, list | tuple) and len(shape) == 2 and shape[0] is None
 
 
 def _keyword(variable: Variable) -> str:

@@ -71,6 +71,11 @@ class Variable:
             self.block.program.version += 1  # The compiler reads it when it takes gradients.
         super().__setattr__(name, value)
 
+    @property
+    def is_hashed(self) -> bool:
+        """Whether it is a hash table, or optimizer state for the rows of one."""
+        return (self.shape or ())[:1] == (-1,) and bool(isinstance(self, Parameter) or self.rows_of)
+
     def __neg__(self) -> Variable:
         return self * -1
 

@@ -47,7 +47,7 @@ def activated(x: Variable, act: str | None) -> Variable:
 def parameter(
     attr: ParamAttrLike,
     stem: str,
-    shape: Iterable[int],
+    shape: Iterable[int | None],
     dtype: DTypeLike,
     default: Initializer | None = None,
     is_bias: bool = False,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -9,6 +10,7 @@ from headrace.core.errors import Origin, Site
 from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Variable
+from headrace.core.layers.hashed import given, hashed_embedding
 from headrace.core.layers.helper import (
     activated,
     call,
@@ -54,19 +56,33 @@ def fc(
 
 def embedding(
     input: Variable,
-    size: Sequence[int],
+    size: Sequence[Any],
     is_sparse: bool = False,
     is_distributed: bool = False,
     padding_idx: int | None = None,
     param_attr: ParamAttrLike = None,
     dtype: DTypeLike = "float32",
+    *,
+    admit_after: int | None = None,
+    evict_after: int | None = None,
+    max_rows: int | None = None,
+    max_pending: int | None = None,
 ) -> Variable:
     """A row of a table of `size` for each id. `padding_idx` gives zeros, and no gradient.
 
     With `is_sparse` (or `is_distributed`, which means the same) only the rows in use are updated
     and sent. That changes the cost, never the result.
+
+    A `size` of [None, width] is a hash table, which takes any int64. An id gets a row once
+    `admit_after` steps have used it, and loses it after `evict_after` steps that have not, or to
+    keep the table within `max_rows`. At most `max_pending` ids wait for admission.
     """
     stem = unique_name.generate("embedding")
+    limits = given(
+        admit_after=admit_after, evict_after=evict_after, max_rows=max_rows, max_pending=max_pending
+    )
+    if limits or (len(size) and size[0] in (None, -1)):
+        return hashed_embedding(input, size, padding_idx, param_attr, dtype, stem, limits)
     table = parameter(param_attr, stem, size, dtype)
     if padding_idx is not None and -size[0] <= padding_idx < 0:
         padding_idx += size[0]

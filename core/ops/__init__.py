@@ -21,6 +21,7 @@ from headrace.core.ops import (  # noqa: F401  (importing registers them)
     sequence,
     sequence_shaping,
     shaping,
+    tables,
     training,
     updates,
 )

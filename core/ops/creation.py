@@ -133,15 +133,18 @@ def truncated_gaussian_random(
     return view(normal * std + mean, *_part(shape, rows)[1])
 
 
+def random_source(key: RandomKey, stream: int, seed: int) -> Value:
+    """An op's own seed replaces the program's."""
+    if seed:
+        return apply("mix", key.moment, seed)
+    return apply("mix", apply("mix", key.moment, key.seed), stream)
+
+
 def _hashes(
     key: RandomKey, stream: int, seed: int, shape: list[int], rows: list[int] | None
 ) -> Value:
-    """A hash of each element's place in the whole. An op's own seed replaces the program's."""
-    source = (
-        apply("mix", key.moment, seed)
-        if seed
-        else apply("mix", apply("mix", key.moment, key.seed), stream)
-    )
+    """A hash of each element's place in the whole."""
+    source = random_source(key, stream, seed)
     chosen, width = _part(shape, rows)[0], math.prod(shape[1:])
     row = position(0, len(chosen), width) * chosen.step + chosen.start
     return apply("mix", source, row * width + position(1, len(chosen), width))

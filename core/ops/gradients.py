@@ -3,21 +3,23 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from headrace.core.backends.base import HostArray
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import record
-from headrace.core.graph.values import Rows, Value, number
+from headrace.core.graph.values import HASHED, Rows, Value, number
 from headrace.core.ops.math import sign
 from headrace.core.ops.registry import op
 from headrace.core.primitives import rows
-from headrace.core.primitives.basic import Host, ids, require
+from headrace.core.primitives.basic import ids, require
 from headrace.core.primitives.elementwise import apply, broadcast, cast, full, where
 from headrace.core.primitives.indices import Index
 from headrace.core.primitives.layout import concat, split
 from headrace.core.primitives.norms import squared_norm
+from headrace.core.primitives.tables import TableCall
 
 
 def on_rows(
@@ -26,6 +28,7 @@ def on_rows(
     """`formula(gradient, *states)`, which treats each row on its own.
 
     Rows that a sparse gradient omits have gradient 0, unless just those `listed_only` are wanted.
+    A hash table has no end of rows, so there it is always those.
     """
     if isinstance(grad, Value):
         dims = (states or [grad])[0].dims
@@ -36,7 +39,7 @@ def on_rows(
                 f"a gradient of {grad.height} rows like {grad.data} does not fit {state}"
             )
     grad = rows.merged(grad)
-    if not listed_only:
+    if not listed_only and grad.height != HASHED:
         return [*formula(rows.dense(grad), *states)]
     results = formula(grad.data, *(rows.gather(state, grad.index) for state in states))
     return [replace(grad, data=data) for data in results]
@@ -108,16 +111,19 @@ def accumulate(
         return *added(grad if isinstance(grad, Value) else rows.dense(grad), total), None
     grad, count = rows.merged(grad), number()
     inputs = [grad.index, due, require(listed, grad.height, 1)]
-    _, index, places = record(Host(inputs, [count, ids(count), ids(count)], _rows_to_sum))
+    _, index, places = record(TableCall(inputs, [count, ids(count), ids(count)], _rows_to_sum))
     out, rest = added(rows.gather(grad.data, places, optional=True), rows.gather(total, index))
     flags = broadcast(apply("equal", due, 0), count, 1)
     sparse = Rows(index, out, grad.height, distinct=True)
     return sparse, replace(sparse, data=rest), replace(sparse, data=flags)
 
 
-def _rows_to_sum(index: Index, due: HostArray, listed: HostArray) -> tuple[int, Index, Index]:
+def _rows_to_sum(index: Index, due: HostArray, listed: Any) -> tuple[int, Index, Index]:
     """(count, the rows, and the place of each in `index` or -1)."""
-    earlier = np.flatnonzero(listed) if due[0] else index[:0]
+    earlier = index[:0]
+    if due[0]:
+        is_array = isinstance(listed, np.ndarray)
+        earlier = np.flatnonzero(listed) if is_array else listed.table.flagged(listed.name)
     found = np.concatenate([index, np.setdiff1d(earlier, index, assume_unique=True)])
     places = np.arange(len(found))
     places[len(index) :] = -1

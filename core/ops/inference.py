@@ -9,9 +9,10 @@ import numpy as np
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import building, on_behalf_of
 from headrace.core.graph.values import Rows, Value, number, shape_of, tensor
-from headrace.core.ir.operator import Operator
+from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.variable import Variable, VarType
 from headrace.core.ops.registry import Definition, definition
+from headrace.core.ops.tables import TABLE_OPS
 from headrace.core.ops.traced import (
     RandomKey,
     RankTable,
@@ -36,9 +37,17 @@ class _Placeholders:
 def infer(op: Operator) -> None:
     rule = definition(op.type)
     if isinstance(rule, Definition):
+        _check_tables(op)
         with building():
             for variable, value in rule.trace(op, _Placeholders()):
                 _declare(variable, value)
+
+
+def _check_tables(op: Operator) -> None:
+    if op.role is Role.FORWARD and op.type not in TABLE_OPS:
+        for name in (*op.input_arg_names, *op.output_arg_names):
+            if op.block.var(name).is_hashed:
+                raise RuleError(f"{name!r} is a hash table, which only embedding can use")
 
 
 def infer_repeated(body: Block) -> None:

@@ -79,6 +79,9 @@ def placeholder(variable: Variable) -> tuple[Traced, list[Value]]:
         count = number()
         rows = Rows(ids(count), tensor(dtype, count, *shape[1:]), shape[0])
         return rows, [rows.data, count, rows.index]
+    if variable.is_hashed:
+        column = tensor(dtype, *shape)
+        return column, [column]
     x, rest = unknown(dtype, shape, variable.lod_level)
     return x, [x, *rest]
 

@@ -29,13 +29,17 @@ def checked(what: str, limit: int, skip: int | None, ids: Index) -> Index:
     return ids
 
 
-def distinct(ids: Index) -> tuple[int, Index, Index]:
-    """(count, the distinct ids in order of first appearance, each id's place among them)."""
+def distinct(skip: int | None, ids: Index) -> tuple[int, Index, Index]:
+    """(count, the distinct ids in order of first appearance, each id's place among them).
+
+    `skip` is left out, and its place is -1.
+    """
     bits = (2 * len(ids)).bit_length()
     slots = np.full(1 << bits, -1, np.int32)
     found, places = np.empty(len(ids) + 1, np.int64), np.empty_like(ids)
-    signature = "int64[] int64 int32[] int64 int64[] int64[]"
-    _compiled(_hash_ids, signature)(1, ids, len(ids), slots, bits, found, places)
+    signature = "int64[] int64 int64 int64 int32[] int64 int64[] int64[]"
+    skipped = int(skip is not None), skip or 0
+    _compiled(_hash_ids, signature)(1, ids, len(ids), *skipped, slots, bits, found, places)
     count = int(found[-1])
     return count, found[:count], places
 
@@ -47,6 +51,8 @@ def _hash_ids(
     lanes: int,
     ids: Array,
     length: int,
+    skips: int,
+    skip: int,
     slots: Array,
     bits: int,
     found: Array,
@@ -55,7 +61,7 @@ def _hash_ids(
     count = 0
     for k in range(length):
         place = -1
-        if ids[k] >= 0:
+        if skips == 0 or ids[k] != skip:
             slot = int64((uint64(ids[k]) * uint64(0x9E3779B97F4A7C15)) >> uint64(64 - bits))
             while slots[slot] >= 0 and found[slots[slot]] != ids[k]:
                 slot = (slot + 1) & ((1 << bits) - 1)

@@ -1,16 +1,19 @@
 """Moving and pooling the rows of matrices. Lookups, packing and sequence pooling are these."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
+from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Contributions, Node, emit, record
-from headrace.core.graph.values import Dim, Rows, Value, as_value, number, offsets, tensor
+from headrace.core.graph.values import HASHED, Dim, Rows, Value, as_value, number, offsets, tensor
 from headrace.core.kernels.dialect import Array, kernel, real
 from headrace.core.primitives import indices
 from headrace.core.primitives.basic import Host, host, ids, launch, matrix, view
 from headrace.core.primitives.elementwise import equal, full, where
 from headrace.core.primitives.layout import concat
 from headrace.core.primitives.pointwise import Pointwise, Writer, position
+
+NEVER_WHOLE = "it needs all of a hash table, whose rows can only be looked up by id"
 
 
 @dataclass(eq=False)
@@ -127,17 +130,32 @@ def spread(per_segment: Value, bounds: Value, rows: Dim) -> Value:
     return gather(per_segment, host(indices.segment_numbers, [bounds], ids(rows)))
 
 
-def distinct(index: Value) -> tuple[Value, Value]:
-    """The distinct rows of an index, and each entry's place among them."""
-    count = number()
-    _, found, places = record(
-        Host([index], [count, ids(count), ids(index.dims[0])], indices.distinct)
-    )
+def distinct(index: Value, height: Dim, padding: int | None = None) -> tuple[Value, Value]:
+    """The distinct rows of an index, and each entry's place among them. `padding` is a key."""
+    count, skip = number(), padding if height == HASHED else -1
+    outputs = [count, ids(count), ids(index.dims[0])]
+    _, found, places = record(Host([index], outputs, indices.distinct, (skip,)))
     return found, places
+
+
+def _is_distinct(index: Value) -> bool:
+    node = index.producer
+    return isinstance(node, Host) and node.function is indices.distinct and index is node.outputs[1]
+
+
+def gather_distinct(node: Gather, fetch: Callable[[Value], Value]) -> Value:
+    """The node's output, given a way to get rows that is too costly to use twice for one."""
+    source, index = node.inputs
+    if _is_distinct(index):
+        return fetch(index)
+    found, places = distinct(index, source.dims[0])
+    return gather(fetch(found), places, node.optional)
 
 
 def dense(rows: Rows) -> Value:
     """The whole matrix. Repeated rows are grouped first, so no two sums write one element."""
+    if rows.height == HASHED:
+        raise RuleError(NEVER_WHOLE)
     if rows.distinct:
         places = host(indices.inverted, [rows.index, rows.height], ids(rows.height))
         return gather(rows.data, places, optional=True)
@@ -154,7 +172,9 @@ def merged(rows: Rows) -> Rows:
     """The same matrix with each row listed once."""
     if rows.distinct:
         return rows
-    found, places = distinct(rows.index)
+    if _is_distinct(rows.index):
+        return replace(rows, distinct=True)
+    found, places = distinct(rows.index, rows.height)
     return Rows(found, dense(Rows(places, rows.data, found.dims[0])), rows.height, distinct=True)
 
 

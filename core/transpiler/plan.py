@@ -11,6 +11,7 @@ import numpy as np
 from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.tables.declared import limits_of
 
 MIN_BLOCK_SIZE = 8192  # In elements. A parameter of less than two such blocks is not cut.
 
@@ -23,6 +24,7 @@ class Placement:
     is_table: bool  # Trainers fetch its rows by id, and never hold all of it.
     rows: dict[int, range]  # For each server that has any, the rows that it holds.
     is_parameter: bool = True  # Otherwise it is state that the model writes, such as a counter.
+    buckets: int = 0  # A hash table has these, and its `rows` are numbers of buckets.
 
     @cached_property
     def width(self) -> int:
@@ -50,6 +52,7 @@ class Plan:
                 p.is_table,
                 [[s, r.start, r.stop, r.step] for s, r in p.rows.items()],
                 p.is_parameter,
+                p.buckets,
             ]
             for p in self.placements.values()
         ]
@@ -67,9 +70,9 @@ class Plan:
                     dtype,
                     is_table,
                     {s: range(*r) for s, *r in rows},
-                    is_parameter,
+                    *rest,
                 )
-                for name, shape, dtype, is_table, rows, is_parameter in placements
+                for name, shape, dtype, is_table, rows, *rest in placements
             },
         )
 
@@ -83,11 +86,12 @@ def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE
     placements = {}
     for parameter in parameters:
         name, shape = parameter.name, parameter.shape or ()
-        by_id = {
-            server: range(server, shape[0], servers) for server in range(min(servers, shape[0]))
-        }
+        buckets = limits_of(parameter).buckets if parameter.is_hashed else 0
+        height = buckets or shape[0]
+        by_id = {server: range(server, height, servers) for server in range(min(servers, height))}
+        rows = stretches.get(name, by_id)
         placements[name] = Placement(
-            name, shape, parameter.dtype.name, name in tables, stretches.get(name, by_id)
+            name, shape, parameter.dtype.name, name in tables, rows, buckets=buckets
         )
     for state in written_state(program):
         if state.name not in placements:
@@ -122,7 +126,7 @@ def table_names(program: Program, sparse_only: bool = True) -> Collection[str]:
                 dense.update(op.input_arg_names)
             elif op.type == "recurrent":
                 dense.update(op.input("X"), op.input("Static"), op.input("Initial"))
-    return sparse - dense
+    return (sparse - dense) | {p.name for p in program.all_parameters() if p.is_hashed}
 
 
 def _stretches(

@@ -141,7 +141,7 @@ class _ServerBuilder:
         if not variable.persistable:
             self.step.create_var(variable.name)
             return
-        rows = self.held.get(variable.rows_of or variable.name)
+        rows = None if variable.is_hashed else self.held.get(variable.rows_of or variable.name)
         height, *row_shape = variable.shape or (0,)
         shape = (height if rows is None else len(rows), *row_shape)
         startup = self.main.startup.global_block()

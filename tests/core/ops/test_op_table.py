@@ -2,11 +2,11 @@ import pytest
 
 from headrace.core.ops.registry import OPS
 
-from support.op_cases import CASES, NEED_SERVERS
+from support.op_cases import CASES, NEED_HASH_TABLES, NEED_SERVERS
 
 
 def test_every_op_has_a_case():
-    assert {case.op for case in CASES} == OPS.keys() - NEED_SERVERS
+    assert {case.op for case in CASES} == OPS.keys() - NEED_SERVERS - NEED_HASH_TABLES
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

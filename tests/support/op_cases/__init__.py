@@ -14,3 +14,5 @@ CASES = [
 
 # These only move values between processes, or hold them back. The transpiler's tests run them.
 NEED_SERVERS = {"send", "recv", "listen_and_serv", "keep_state", "sum_over_shards"}
+# These have no matrix for NumPy to work on. tests/core/tables compares them with a dict.
+NEED_HASH_TABLES = {"create_hash_table", "create_hash_column", "hash_lookup"}

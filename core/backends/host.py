@@ -1,0 +1,31 @@
+"""Sequential loops that only the host ever runs, compiled when they are first called."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+
+def host_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It takes numbers and flat contiguous arrays, and knows only the names of the dialect."""
+    variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        types = tuple([x.dtype if isinstance(x, np.ndarray) else type(x) for x in arguments])
+        if types not in variants:
+            variants[types] = _compiled(function, types)
+        return variants[types](*arguments)
+
+    return call
+
+
+def _compiled(function: Callable[..., Any], types: tuple[Any, ...]) -> Callable[..., Any]:
+    from headrace.core.backends.cpu.jit import compile_source, entry_point  # Slow to import.
+
+    _, _, definition = inspect.getsource(function).partition("\n")
+    signature = tuple(np.dtype(t).name + "[]" * isinstance(t, np.dtype) for t in types)
+    source = f"from __future__ import annotations\n{definition}"
+    return entry_point(compile_source(function.__name__, source, signature))

@@ -1,0 +1,1 @@
+"""Hash tables: embeddings that have a row for each int64 id that training has met."""

@@ -1,0 +1,47 @@
+"""Arrays that grow without ever being in memory twice."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace.core.backends.base import HostArray
+
+_HUGE_PAGE = 2 << 20
+
+
+class Growing:
+    """A flat array of zeros. Its pages take memory once they are written.
+
+    It grows by remapping them, which is refused while a view exists, so nobody keeps one.
+    """
+
+    def __init__(self, dtype: DTypeLike, width: int = 1, rows: int = 1) -> None:
+        self.dtype, self.width = np.dtype(dtype), width
+        self.row_bytes = width * self.dtype.itemsize
+        self._pages = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.flat: HostArray = np.frombuffer(self._pages, self.dtype)
+        self.reserve(rows)
+
+    def reserve(self, rows: int) -> None:
+        if rows * self.width <= len(self.flat):
+            return
+        needed = max(rows * self.row_bytes, len(self._pages) * 5 // 4)
+        is_large = needed >= 2 * _HUGE_PAGE
+        size = needed + -needed % (_HUGE_PAGE if is_large else mmap.PAGESIZE)
+        del self.flat
+        try:
+            self._pages.resize(size)
+        except OSError:
+            raise MemoryError(f"a hash table cannot grow to {rows:,} rows") from None
+        finally:
+            self.flat = np.frombuffer(self._pages, self.dtype)
+        if is_large:
+            _ask_for_huge_pages(self._pages)
+
+
+def _ask_for_huge_pages(pages: mmap.mmap) -> None:
+    """With small pages, every row that is looked up also misses the TLB."""
+    with suppress(OSError):  # The kernel may have been built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
