@@ -187,6 +187,10 @@ class Executor:
         fetches = tuple(x if isinstance(x, str) else x.name for x in listed)
         return self._compile(program, (program.version, program.random_seed), fetches)
 
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.place)
+
     def close(self) -> None:
         """Release compiled programs and their buffers."""
         self._compile.cache_clear()

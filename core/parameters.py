@@ -9,6 +9,7 @@ from headrace.core.backends.base import HostArray
 from headrace.core.errors import ProgramError
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Program
+from headrace.core.saving.saved import AnyPath, TensorType, as_path
 from headrace.core.scope import Scope, Stored, global_scope
 
 
@@ -23,8 +24,11 @@ class Parameters(Mapping[str, HostArray]):
     """
 
     def __init__(self, program: Program | None = None, scope: Scope | None = None) -> None:
-        parameters = (program or default_main_program()).all_parameters()
-        self._shapes = {parameter.name: parameter.shape or () for parameter in parameters}
+        program = program or default_main_program()
+        parameters = program.all_parameters()
+        self._types = {parameter.name: TensorType.of(parameter) for parameter in parameters}
+        self._state = {x.name for x in program.list_vars() if x.persistable}
+        self._shapes = {name: kind.shape for name, kind in self._types.items()}
         self._scope = scope or global_scope()
 
     def __iter__(self) -> Iterator[str]:
@@ -50,6 +54,30 @@ class Parameters(Mapping[str, HostArray]):
 
     def set(self, name: str, value: ArrayLike) -> None:
         self[name] = value
+
+    def save(self, path: AnyPath) -> None:
+        """Write them to a safetensors file, which keeps their order."""
+        from headrace.core.saving.weights import write_weights
+
+        write_weights(as_path(path), self._types, lambda name: [self[name]])
+
+    def load(self, path: AnyPath, partial: bool = False) -> list[str]:
+        """Assign those of a safetensors file or an exported model, and return their names.
+
+        If any is damaged or misshapen, none changes. Names that only one side has are refused
+        too, unless `partial`.
+        """
+        from headrace.core.saving.opening import open_saved
+
+        with open_saved(as_path(path)) as saved:
+            shared = {name: kind for name, kind in self._types.items() if name in saved.types}
+            wanted = shared if partial and shared else self._types
+            saved.check_fits(wanted, others=None if partial else self._state)
+            targets = {name: self._stored(name) for name in wanted}
+            saved.verify(wanted)
+            for name, target in targets.items():
+                target.set(saved.read(name))
+        return list(wanted)
 
     def get_shape(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:

@@ -1,0 +1,1 @@
+"""Getting trained models out: files of weights, and folders that hold a whole model."""

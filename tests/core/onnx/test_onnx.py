@@ -1,0 +1,99 @@
+"""ONNX files in onnxruntime, against the executor."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import headrace as hr
+from headrace import layers
+from headrace.core.ops.registry import OPS
+
+from support import checking
+from support.op_cases import CASES
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+REFUSED = set()
+
+
+def converted(folder, outputs, feed):
+    """A function from a feed to what onnxruntime makes of it."""
+    hr.io.save_inference_model(folder, list(feed), outputs, hr.Executor())
+    hr.io.export_onnx(folder, folder / "model.onnx")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+
+    def run(feed):
+        arrays = {name: x.data for name, x in feed.items()}
+        arrays |= {f"{n}.lod{k}": x for n in feed for k, x in enumerate(feed[n].levels)}
+        return session.run(None, {x.name: arrays[x.name] for x in session.get_inputs()})
+
+    return run
+
+
+def assert_same(run, outputs, feed):
+    fetched = hr.Executor().run(feed=feed, fetch_list=outputs, return_numpy=False)
+    expected = [array for x in fetched for array in (x.data, *x.levels)]
+    for found, wanted in zip(run(feed), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 2e-5, 2e-6, strict=True)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_op_gives_the_executors_values_or_is_refused_by_name(case, tmp_path):
+    build, _, *inputs = case._arguments
+    feed = {f"input{k}": checking._fed(x, "float32") for k, x in enumerate(inputs)}
+    built = build(*map(checking._layer, feed, feed.values(), inputs))
+    outputs = list(dict.fromkeys(checking._listed(built)))
+    hr.Executor().run(hr.default_startup_program())
+    try:
+        run = converted(tmp_path, outputs, feed)
+    except hr.ProgramError as error:
+        refusal = str(error)
+    else:
+        assert_same(run, outputs, feed)
+        return
+    print("REFUSED", case.op, refusal.split("\n")[0])
+    assert "cannot be exported to ONNX" in refusal
+    assert refusal.partition("(")[0] in OPS
+
+
+def click_model():
+    words = layers.data("words", [1], dtype="int64", lod_level=1)
+    x = layers.data("x", [3])
+    rows = layers.embedding(words, [12, 4], is_sparse=True, padding_idx=0)
+    pooled = [layers.sequence_pool(rows, kind) for kind in ("average", "max", "last")]
+    hidden = layers.dropout(layers.fc(layers.concat([*pooled, x], 1), 5, act="relu"), 0.3)
+    p = layers.sigmoid(layers.fc(hidden, 1) - 12.0)
+    hr.Executor().run(hr.default_startup_program())
+    return p, lambda *bags: hr.DataFeeder([words, x]).feed([(b, [1, len(b), -1]) for b in bags])
+
+
+@pytest.mark.parametrize("most_inline_bytes", [1 << 30, 0], ids=["inline", "beside"])
+def test_a_click_model_scores_any_batch_with_its_small_probabilities_intact(
+    tmp_path, monkeypatch, most_inline_bytes
+):
+    monkeypatch.setattr("headrace.core.onnx.model.MOST_INLINE_BYTES", most_inline_bytes)
+    p, feed = click_model()
+    run, model = converted(tmp_path, [p], feed()), hr.load(tmp_path)
+    assert len(list(tmp_path.glob("model.onnx*"))) == 1 + (not most_inline_bytes)
+    for batch in (feed([1, 0, 11], [], [3]), feed([], []), feed([5])):
+        np.testing.assert_allclose(run(batch)[0], model.predict(batch), 1e-5)
+
+
+@pytest.mark.parametrize("bad", [-1, 12])
+def test_an_id_outside_the_table_fails_and_does_not_wrap_round(tmp_path, bad):
+    p, feed = click_model()
+    with pytest.raises(Exception, match="each id must be within its range"):
+        converted(tmp_path, [p], feed())(feed([1, bad]))
+
+
+def test_a_loop_is_refused_by_name_and_leaves_no_file(tmp_path):
+    x = layers.data("x", [6], lod_level=1)
+    last = layers.sequence_last_step(layers.dynamic_gru(x, 2))
+    hr.Executor().run(hr.default_startup_program())
+    with pytest.raises(hr.ProgramError, match=r"recurrent\(.*ONNX, since it is a loop"):
+        converted(tmp_path, [last], {"x": None})
+    assert not (tmp_path / "model.onnx").exists()
