@@ -31,7 +31,7 @@ class BadBatches:
                 self._folder = self._folder or Path(tempfile.mkdtemp(prefix="headrace-batches-"))
                 self._folder.mkdir(exist_ok=True)
                 path = self._folder / f"step-{step}-trainer-{self._rank}.safetensors"
-                write_whole(path, safetensors.numpy.save(_arrays(feed)))
+                write_whole(path, to_bytes(feed))
                 say(f"the batch of step {step} is saved as {path}; load_batch reads it")
             except OSError as error:
                 say(f"the batch of step {step} cannot be saved: {error}")
@@ -39,7 +39,15 @@ class BadBatches:
 
 def load_batch(path: str | os.PathLike[str]) -> dict[str, LoDTensor]:
     """The feed of a step that was skipped, as it was saved."""
-    arrays = safetensors.numpy.load_file(path)
+    return from_bytes(Path(path).read_bytes())
+
+
+def to_bytes(feed: Feed) -> bytes:
+    return safetensors.numpy.save(_arrays(feed))
+
+
+def from_bytes(content: bytes) -> dict[str, LoDTensor]:
+    arrays = safetensors.numpy.load(content)
     return {
         name: LoDTensor(data, [arrays[k] for k in sorted(arrays) if k.startswith(name + _LEVEL)])
         for name, data in arrays.items()

@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from headrace.core.backends.base import HostArray
@@ -37,7 +38,13 @@ class Calls:
         self._seen.forget_from(_end(past.records[-1]) if past.records else 0)
         self._errors: list[str] | None = None  # Those that the script has yet to meet here.
         self._warned: set[str] = set()
-        self._inside = self._stopped = False
+        self._inside = self._stopped = self._pausing = False
+        self._current = Call()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the weights are ahead of the script, which has started again."""
+        return self._changes_ahead > 0
 
     @property
     def skipped(self) -> int:
@@ -73,6 +80,37 @@ class Calls:
             result = work(note, record.tally.steps)
             self._group.note(json.dumps(result), finished=True)
         return result
+
+    def look(
+        self, name: str, arguments: dict[str, object], work: Callable[[], Any], again: bool = False
+    ) -> Any:
+        """A call that changes no weights, which fit's callbacks may make too. With `again`, it is
+        not answered from the journal if the weights are still those that it saw."""
+        if self._pausing:
+            inner = described(self._call(name, arguments))
+            self._group.begin(self._call("fit", {"calling": inner}, needs_all=True))
+            try:
+                return work()
+            finally:
+                self._group.begin(self._current)
+        if again and self._ahead and not self._changes_ahead:
+            self._catch_up(None)
+        return self.make(name, arguments, lambda note, steps: work())
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        self._pausing = True
+        try:
+            yield
+        finally:
+            self._pausing = False
+
+    def file(self) -> Path | None:
+        """Where the next call keeps arrays that a restart would need. A callback is not replayed,
+        so its calls keep none."""
+        if self._group.store is None or self._pausing:
+            return None
+        return self._group.store.folder / "results" / f"{self._number}.safetensors"
 
     def note(self, state: object) -> None:
         self._group.note(json.dumps(state), finished=False)
@@ -115,9 +153,13 @@ class Calls:
         if self._stopped and (self._group.store or self._group.link):
             raise RuntimeError("this Trainer is closed; keep the call inside its `with` block")
         if self._inside:
-            raise RuntimeError(f"{call.name} cannot be called while another call is in progress")
+            raise RuntimeError(
+                f"{call.name} cannot be called while {self._current.name} is in progress; "
+                "a callback may evaluate, predict, export and read, but not change the weights"
+            )
         if not resumed:
             self._seen.keep(self._number)
+        self._current = call
         self._group.begin(call)
         first_step, self._inside, done = self.step, True, False
         try:

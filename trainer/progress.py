@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 
 _BAR_WIDTH = 24
@@ -11,21 +12,19 @@ _REDRAW_SECONDS, _LOG_SECONDS = 0.1, 10.0
 class Progress:
     """A line that is redrawn on a terminal or in a notebook, and now and then repeated in a log."""
 
-    def __init__(self, title: str, samples: int, samples_after: int, visible: bool) -> None:
+    def __init__(
+        self, title: str, samples: int, samples_after: int, visible: bool, done: int = 0
+    ) -> None:
         """`samples_after` are those of later epochs, which the time left includes."""
-        self._title, self._total, self._after, self._visible = (
-            title,
-            samples,
-            samples_after,
-            visible,
-        )
+        self._title, self._visible = title, visible
+        self._total, self._after = samples, samples_after
         self._redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._started = self._shown = time.monotonic()
-        self._done = 0
+        self._done = self._done_before = done  # An earlier run did those.
 
     @property
     def samples_per_second(self) -> float:
-        return self._done / max(time.monotonic() - self._started, 1e-9)
+        return (self._done - self._done_before) / max(time.monotonic() - self._started, 1e-9)
 
     def advance(self, samples: int, loss: float) -> None:
         self._done += samples
@@ -35,6 +34,11 @@ class Progress:
 
     def finish(self, loss: float) -> None:
         self._show(loss, end="\n")
+
+    def report(self, scores: Mapping[str, float]) -> None:
+        if self._visible and scores:
+            listed = "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            print(f"{self._title}  {listed}", file=sys.stderr, flush=True)
 
     def _show(self, loss: float, end: str) -> None:
         self._shown = time.monotonic()

@@ -1,6 +1,8 @@
 """A data set in memory, as one column for each data layer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,48 +14,91 @@ from headrace.core.ir.variable import Variable
 from headrace.core.primitives.indices import Index
 from headrace.core.tensors import LoDTensor
 from headrace.trainer.batches import checksum
+from headrace.trainer.sources import Batch, Batches, Source
 
 
-class Samples:
+def batches_of(samples: Any, program: Program, inputs: Sequence[str]) -> Batches:
+    """`samples` in any of the forms that users have, as feeds of the data layers `inputs`."""
+    block = program.global_block()
+    needed = list(map(block.var, inputs))
+    if isinstance(samples, Source):
+        return samples.bind(needed)
+    if isinstance(samples, str | os.PathLike):
+        raise TypeError(f"{samples!r} is no samples; to read a file, see headrace.data")
+    return Samples(samples, needed, [x for x in block.vars.values() if x.is_data])
+
+
+def mapped(samples: Any, mapping: Any, transform: Callable[..., Any] | None = None) -> Any:
+    """Raw rows, or their files, as the training data's mapping reads them. Tuples are feeds."""
+    if mapping is None or isinstance(samples, Source):
+        return samples
+    first = samples[0] if isinstance(samples, list | tuple) and samples else None
+    if isinstance(first, list | tuple):
+        return samples
+    from headrace.trainer.data.dataset import restore  # It loads pyarrow.
+
+    return restore(mapping, samples, transform)
+
+
+def check_positive(**counts: int) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+
+
+class Samples(Batches):
     """It is converted and checked once, so a batch is a few array operations."""
 
-    def __init__(self, source: Any, program: Program, fetches: Sequence[str]) -> None:
-        """`source` is tuples in the order of the data layers, a dict of columns or a DataFrame."""
-        block = program.global_block()
-        layers = [variable for variable in block.vars.values() if variable.is_data]
-        read = {*fetches, *(name for op in block.ops for name in op.input_arg_names)}
-        needed = [variable for variable in layers if variable.name in read]
+    def __init__(self, source: Any, needed: Sequence[Variable], layers: Sequence[Variable]) -> None:
+        """`source` is a dict of columns, a DataFrame, or tuples for `needed` or all `layers`."""
         if hasattr(source, "keys"):
             self._columns = {variable.name: _named_column(variable, source) for variable in needed}
         else:
             rows = list(source() if callable(source) else source)
             fields = len(rows[0]) if rows and hasattr(rows[0], "__len__") else None
-            self._columns = DataFeeder(layers if fields == len(layers) else needed).feed(rows)
+            fed = layers if fields == len(layers) != len(needed) else needed
+            columns = DataFeeder(fed).feed(rows)
+            self._columns = {variable.name: columns[variable.name] for variable in needed}
         sizes = {name: len(values) for name, values in self._columns.items()}
         if len(set(sizes.values())) > 1:
             raise ProgramError(f"the columns must have one length, but have {sizes}")
-        self._size = max(sizes.values(), default=0)
-        if not self._size:
+        self.size = max(sizes.values(), default=0)
+        if not self.size:
             raise ProgramError("there are no samples")
 
-    def __len__(self) -> int:
-        return self._size
+    def identity(self) -> dict[str, object]:
+        return {"samples": self.size, "data": f"{checksum(self._columns):08x}"}
 
-    def checksum(self) -> int:
-        return checksum(self._columns)
+    def epoch(
+        self,
+        batch_size: int,
+        rank: int = 0,
+        trainers: int = 1,
+        seed: Sequence[int] | None = None,
+        skip: int = 0,
+    ) -> Iterator[Batch]:
+        for places in self._places(batch_size, count(skip), seed):
+            yield self._batch(len(places), places[rank::trainers])
 
-    def shares(
-        self, order: Index, batch_size: int, rank: int, trainers: int
-    ) -> Iterator[tuple[int, int, dict[str, LoDTensor]]]:
-        """For each batch: its size, the size of this trainer's share, and that share's feed."""
-        for start in range(0, len(order), batch_size):
-            batch = order[start : start + batch_size]
-            mine = batch[rank::trainers]
-            yield (
-                len(batch),
-                len(mine),
-                {name: values.take(mine) for name, values in self._columns.items()},
-            )
+    def pick(
+        self, batch_size: int, numbers: Iterable[int], seed: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
+        for places in self._places(batch_size, numbers, seed):
+            yield self._batch(len(places), places)
+
+    def _places(
+        self, batch_size: int, numbers: Iterable[int], seed: Sequence[int] | None
+    ) -> Iterator[Index]:
+        order = np.arange(self.size)
+        if seed is not None:
+            np.random.default_rng(seed).shuffle(order)
+        for number in numbers:
+            if number * batch_size >= self.size:
+                return
+            yield order[number * batch_size :][:batch_size]
+
+    def _batch(self, size: int, places: Index) -> Batch:
+        return Batch(size, len(places), {name: x.take(places) for name, x in self._columns.items()})
 
 
 def _named_column(variable: Variable, source: Mapping[str, Any]) -> LoDTensor:

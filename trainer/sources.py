@@ -1,9 +1,11 @@
 """What `Trainer` needs of a data set, whether that is in memory or streams from files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from headrace.core.errors import ProgramError
 from headrace.core.ir.variable import Variable
 from headrace.core.tensors import LoDTensor
 
@@ -17,7 +19,7 @@ class Batch(NamedTuple):
 class Batches(ABC):
     """A data set as feeds for some data layers."""
 
-    size: int | None = None  # The number of samples, if it is known before they are read.
+    size: int  # The number of samples.
 
     @abstractmethod
     def identity(self) -> dict[str, object]:
@@ -37,6 +39,18 @@ class Batches(ABC):
         What batch n holds, over all ranks, depends only on `batch_size`, `seed` and n. With no
         seed the samples come in their own order.
         """
+
+    @abstractmethod
+    def pick(
+        self, batch_size: int, numbers: Iterable[int], seed: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
+        """Whole batches of that pass by number, up to the first number that is past its end."""
+
+    def write_predictions(
+        self, path: Path, keep: Sequence[str], batches: Iterator[dict[str, LoDTensor]]
+    ) -> None:
+        """Write each sample's outputs, which come in order, beside its columns `keep`."""
+        raise ProgramError("predictions are written to a file only for rows from headrace.data")
 
 
 class Source(ABC):

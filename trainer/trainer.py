@@ -4,46 +4,57 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
 from headrace.core.backends import Place, choose_place
-from headrace.core.errors import ProgramError
-from headrace.core.executor import Compiled, Executor, Feed
-from headrace.core.ir.program import Program
-from headrace.core.ir.slicing import pruned
+from headrace.core.executor import Executor, Feed
 from headrace.core.ir.variable import Variable
 from headrace.core.job import KEEP_CHECKPOINTS, ROLE
 from headrace.core.notices import say
 from headrace.core.optimizer import Optimizer
 from headrace.core.optimizer.notices import costly_tables
 from headrace.core.parameters import Parameters
+from headrace.core.saving.folder import write_model
+from headrace.core.saving.inference import (
+    Inference,
+    Outputs,
+    for_inference,
+    names_in,
+    needed_inputs,
+)
+from headrace.core.saving.saved import AnyPath, as_path
 from headrace.core.scope import Scope
+from headrace.core.tensors import LoDTensor
 from headrace.core.transpiler.trainer_side import leaving_state_alone
-from headrace.proto.journal_pb2 import Share
+from headrace.trainer import scoring
+from headrace.trainer.callbacks import Callback, History, Pause
 from headrace.trainer.calls import Calls
+from headrace.trainer.fitting import Fit
 from headrace.trainer.forwarded import Forwarded
 from headrace.trainer.group import Group
 from headrace.trainer.local import LocalGroup
 from headrace.trainer.metrics import Mean, Metric
-from headrace.trainer.progress import Progress
-from headrace.trainer.samples import Samples
+from headrace.trainer.metrics.base import Goal
+from headrace.trainer.peers import Peers
+from headrace.trainer.samples import batches_of, check_positive, mapped
+from headrace.trainer.sources import Batches, Source
 from headrace.trainer.start import WarmStart
 from headrace.trainer.task import Task, training_program
+from headrace.trainer.weights import KeptWeights, stored, trained
 
-History = list[dict[str, float]]
-AnyPath = str | os.PathLike[str]
+Metrics = Mapping[str, Metric | Variable]
+_BATCH_SIZE = 256  # Where nothing is trained.
 
 
 class Trainer:
     """Trains the parameters that `loss` depends on. The loss's program is left as it is.
 
-    Under a launch every rank must make the same calls of `step`, `fit` and `evaluate`, and the
-    same assignments to `parameters`, in the same order. Reading a parameter is free for all.
+    Under a launch every rank must make the same calls of its methods, and the same assignments to
+    `parameters`, in the same order. Reading a parameter is free for all.
 
     Alone, it keeps checkpoints in `job_dir` and resumes from them. Under a launch, that folder and
     the two options after it are the launcher's.
@@ -78,15 +89,17 @@ class Trainer:
             raise ValueError("keep_checkpoints and checkpoint_seconds cannot be negative")
         warm = None
         if init_from is not None:
-            warm = WarmStart(_path(init_from), _listed(skip), rename or {}, _listed(grow))
+            warm = WarmStart(as_path(init_from), _listed(skip), rename or {}, _listed(grow))
         program, executor = training_program(loss, optimizer, seed), Executor(choose_place(device))
         self._loss, self._seed = loss, seed
         self._task = Task(program, loss.name, executor, warm, checkpoint_seconds, keep_checkpoints)
-        self._group = _join(self._task, None if job_dir is None else _path(job_dir))
+        self._group = _join(self._task, None if job_dir is None else as_path(job_dir))
         self._calls = Calls(self._group)
         self._open = weakref.finalize(self, _finalise, self._group)
-        self._evaluators: dict[tuple[object, ...], tuple[Program, Compiled]] = {}
+        self._scorers: dict[tuple[object, ...], tuple[Inference, scoring.Run]] = {}
+        self._mapping: Any = None  # That of the last source that was fitted.
         self.rank, self.world_size = self._group.rank, self._group.size
+        self._peers = Peers(self.rank, self.world_size, self._group.joined)
 
         scope = Scope()
         for parameter in program.all_parameters():
@@ -124,75 +137,119 @@ class Trainer:
         epochs: int = 1,
         batch_size: int = 32,
         *,
+        validation: Any = None,
+        metrics: Metrics | None = None,
+        callbacks: Iterable[Callable[[Pause], object]] = (),
+        pause_every: int | None = None,
         shuffle: bool = True,
         progress: bool = True,
     ) -> History:
-        """Train on `samples`, all of which every rank passes. `batch_size` is that of all together.
+        """Train on `samples`, which every rank passes whole. `batch_size` is that of all together.
 
-        Returns each epoch's mean loss. The order of an epoch depends only on the seed and on the
-        step that it starts at, so two fits of one epoch equal one fit of two.
+        It pauses after each epoch, and after each `pause_every` of its steps, to take `metrics` on
+        `validation` and call `callbacks`. The history has an entry for each pause. The order of an
+        epoch depends only on the seed and on the step that it starts at, so two fits of one epoch
+        equal one fit of two.
         """
         self._check_open()
-        _check_positive(epochs=epochs, batch_size=batch_size)
-        data = Samples(samples, self._task.program, [self._loss.name])
+        check_positive(epochs=epochs, batch_size=batch_size)
+        program = self._task.program
+        data = batches_of(samples, program, needed_inputs(program, [self._loss.name]))
+        arguments = self._identity(data)
+        arguments |= {"epochs": epochs, "batch_size": batch_size, "shuffle": bool(shuffle)}
+        if pause_every is not None:
+            check_positive(pause_every=pause_every)
+            arguments["pause_every"] = pause_every
 
-        def train(earlier: History | None, steps_done: int) -> History:
-            history = earlier or []
-            for epoch in range(len(history) + 1, epochs + 1):
-                order = np.arange(len(data))
-                if shuffle:
-                    first_step = self.global_step - steps_done
-                    np.random.default_rng([self._seed, first_step]).shuffle(order)
-                order, steps_done = order[steps_done * batch_size :], 0
-                later, visible = (epochs - epoch) * len(data), progress and self.rank == 0
-                shown = Progress(f"epoch {epoch}/{epochs}", len(order), later, visible)
-                for size, share, feed in data.shares(order, batch_size, self.rank, self.world_size):
-                    self._calls.run_step(feed, Share(samples=share, epoch=epoch))
-                    shown.advance(size, self._mean_loss(exact=False))
-                loss = self._mean_loss(exact=True)
-                if len(order):
-                    shown.finish(loss)
-                history.append({"epoch": epoch, "step": self.global_step, "loss": loss})
-                self._calls.note(history)
-            return history
+        goals: dict[str, Goal | None] = {"loss": "min"}
+        validate: Callable[[], dict[str, float]] = dict
+        if validation is not None:
+            chosen = self._metrics(metrics)
+            identity, validate = self._evaluation(validation, chosen, max(batch_size, _BATCH_SIZE))
+            arguments |= {f"validation {key}": value for key, value in identity.items()}
+            goals |= {f"val_{name}": metric.goal for name, metric in chosen.items()}
+        elif metrics:
+            raise ValueError("fit takes its metrics on validation samples, but was given none")
+        if listed := [callbacks] if callable(callbacks) else list(callbacks):
+            arguments["callbacks"] = ", ".join(type(callback).__name__ for callback in listed)
+        for callback in listed:
+            if isinstance(callback, type) or not callable(callback):
+                raise TypeError(f"a callback is a Callback or a function, not {callback!r}")
+            if isinstance(callback, Callback):
+                callback.start(goals)
 
-        arguments = {"epochs": epochs, "batch_size": batch_size, "shuffle": bool(shuffle)}
-        result: History = self._calls.make("fit", self._identity(data) | arguments, train)
-        return result
+        self._mapping = samples.mapping() if isinstance(samples, Source) else self._mapping
+        return Fit(
+            data=data,
+            epochs=int(epochs),
+            batch_size=int(batch_size),
+            seed=self._seed if shuffle else None,
+            pause_every=pause_every and int(pause_every),
+            validate=validate,
+            callbacks=listed,
+            pause=partial(Pause, self),
+            kept=KeptWeights(trained(self._task, self._group), self._calls.file(), self._peers),
+            visible=progress and self.rank == 0,
+            calls=self._calls,
+            group=self._group,
+            peers=self._peers,
+        ).make(arguments)
 
     def evaluate(
-        self,
-        samples: Any,
-        metrics: Mapping[str, Metric | Variable] | None = None,
-        batch_size: int = 256,
+        self, samples: Any, metrics: Metrics | None = None, batch_size: int = _BATCH_SIZE
     ) -> dict[str, float]:
         """Each metric over `samples`, every one counted once. The default is the mean loss."""
         self._check_open()
-        _check_positive(batch_size=batch_size)
-        asked = (metrics or {"loss": self._loss}).items()
-        chosen = {
-            name: metric if isinstance(metric, Metric) else Mean(metric) for name, metric in asked
-        }
-        names = list(dict.fromkeys(x.name for metric in chosen.values() for x in metric.inputs))
-        program, compiled = self._evaluator(names)
-        data, group = Samples(samples, program, names), self._group
+        check_positive(batch_size=batch_size)
+        arguments, measure = self._evaluation(samples, self._metrics(metrics), batch_size)
+        return dict(self._calls.look("evaluate", arguments, measure))
 
-        def measure(earlier: object, steps_done: int) -> dict[str, float]:
-            sums: dict[str, Any] = dict.fromkeys(chosen, 0.0)
-            order = np.arange(len(data))
-            for _, share, feed in data.shares(order, batch_size, self.rank, self.world_size):
-                fetched = compiled.run(feed, self._task.scope, self.global_step, group.link)
-                values = dict(zip(names, map(np.asarray, fetched), strict=True))
-                for name, metric in chosen.items():
-                    sums[name] += metric.measure(share, *(values[x.name] for x in metric.inputs))
-            joined = {name: np.frombuffer(group.joined(sums[name].tobytes())) for name in chosen}
-            totals = {name: x.reshape(group.size, -1).sum(0) for name, x in joined.items()}
-            return {name: float(m.result(totals[name])) for name, m in chosen.items()}
+    def predict(
+        self,
+        samples: Any,
+        outputs: Outputs,
+        batch_size: int = _BATCH_SIZE,
+        *,
+        to: AnyPath | None = None,
+        keep: Sequence[str] = (),
+        transform: Callable[..., Any] | None = None,
+    ) -> Any:
+        """An output for each sample, in their order and on every rank; for a list, a list.
 
-        listed = ", ".join(f"{name}: {type(metric).__name__}" for name, metric in chosen.items())
-        arguments = self._identity(data) | {"metrics": listed, "of": ", ".join(names)}
-        result: dict[str, float] = self._calls.make("evaluate", arguments, measure)
-        return result
+        Each is an array or, if it is sequences, a LoDTensor. Rows from `headrace.data` can go `to`
+        a Parquet file instead, beside their columns `keep`.
+        """
+        self._check_open()
+        check_positive(batch_size=batch_size)
+        names = names_in(self._loss.block.program, outputs)
+        model, run = self._scorer(names)
+        data = batches_of(mapped(samples, self._mapping, transform), model.program, model.inputs)
+        path = None if to is None else as_path(to)
+        file, values = None if path else self._calls.file(), dict[str, LoDTensor]()
+
+        def work() -> None:
+            values.update(scoring.predict(run, data, batch_size, self._peers, path, keep))
+            if file:
+                self._peers.once(lambda: scoring.remember(values, file))
+
+        arguments = self._identity(data) | {"of": ", ".join(names), "to a file": bool(path)}
+        self._calls.look("predict", arguments, work, again=True)
+        found = scoring.recall(file) if file and not values else values
+        return scoring.as_returned(found, names, isinstance(outputs, Variable | str))
+
+    def export(self, path: AnyPath, outputs: Outputs) -> None:
+        """Write what computes `outputs`, with its weights, to a folder that `load` reads.
+
+        Every rank calls it, and rank 0 writes it. It replaces an earlier export at one stroke.
+        """
+        self._check_open()
+        model, folder = self._inference(outputs), as_path(path)
+        tensors = stored(model.weights, self._loss.block.program, self._task, self._group)
+        write = partial(write_model, folder, model, tensors, self._mapping)
+        arguments: dict[str, object] = {"of": ", ".join(model.outputs)}
+        self._calls.look("export", arguments, partial(self._peers.once, write), again=True)
+        if self._calls.is_outdated and self.rank == 0 and not folder.exists():
+            say(f"WARNING: {folder} is not written: the job has trained on since this export")
 
     def close(self) -> None:
         """Stop training; other trainers go on without this one. Parameters can still be read."""
@@ -214,30 +271,51 @@ class Trainer:
             self._calls.stop()
             self._group.close(error)
 
-    def _mean_loss(self, exact: bool) -> float:
-        tally = self._group.tally(exact)
-        return tally.loss / tally.samples if tally.samples else math.nan
+    def _identity(self, data: Batches) -> dict[str, object]:
+        """Alone and with no checkpoints, there is nobody to compare it with."""
+        return dict(data.identity()) if self._group.store or self.world_size > 1 else {}
 
-    def _identity(self, data: Samples) -> dict[str, object]:
-        """What shows other ranks, and a later run, that the data is the same."""
-        compared = self._group.store or self.world_size > 1
-        return {"samples": len(data), "data": f"{data.checksum():08x}" if compared else ""}
+    def _metrics(self, metrics: Metrics | None) -> dict[str, Metric]:
+        if metrics is not None and not isinstance(metrics, Mapping):
+            raise TypeError("metrics are a dict, such as {'auc': metrics.AUC(p, label)}")
+        chosen = {}
+        for name, x in (metrics or {"loss": self._loss}).items():
+            chosen[name] = x if isinstance(x, Metric) else Mean(x)
+            if x is self._loss:
+                chosen[name].goal = "min"
+        return chosen
 
-    def _evaluator(self, names: list[str]) -> tuple[Program, Compiled]:
-        source = self._loss.block.program
-        key = source.version, *names
-        if key not in self._evaluators:
-            program = leaving_state_alone(pruned(source, names).clone(for_test=True))
-            program.random_seed = self._seed
-            if unknown := [
-                p.name for p in program.all_parameters() if p.name not in self.parameters
-            ]:
-                raise ProgramError(
-                    f"a metric needs {unknown[0]!r}, but the loss does not, so it was never trained"
-                )
-            compiled = self._task.executor.compile(self._group.reader(program), names)
-            self._evaluators[key] = program, compiled
-        return self._evaluators[key]
+    def _evaluation(
+        self, samples: Any, metrics: Mapping[str, Metric], batch_size: int
+    ) -> tuple[dict[str, object], Callable[[], dict[str, float]]]:
+        """What identifies it, and what does it."""
+        inputs = [x for metric in metrics.values() for x in metric.inputs]
+        names = list(dict.fromkeys(names_in(self._loss.block.program, inputs)))
+        model, run = self._scorer(names)
+        data = batches_of(samples, model.program, model.inputs)
+        listed = ", ".join(f"{name}: {type(metric).__name__}" for name, metric in metrics.items())
+        arguments = self._identity(data) | {"metrics": listed, "of": ", ".join(names)}
+        return arguments, partial(scoring.evaluate, run, metrics, data, batch_size, self._peers)
+
+    def _inference(self, outputs: Outputs) -> Inference:
+        model = for_inference(self._loss.block.program, outputs)
+        model.program.random_seed = self._seed
+        return model
+
+    def _scorer(self, names: list[str]) -> tuple[Inference, scoring.Run]:
+        source, task, group, calls = self._loss.block.program, self._task, self._group, self._calls
+        if (key := (source.version, *names)) not in self._scorers:
+            model = self._inference(names)
+            stored(model.weights, source, task, group)
+            compiled = task.executor.compile(
+                group.reader(leaving_state_alone(model.program)), names
+            )
+
+            def run(feed: Feed) -> scoring.Values:
+                return scoring.named(names, compiled.run(feed, task.scope, calls.step, group.link))
+
+            self._scorers[key] = model, run
+        return self._scorers[key]
 
     def _check_open(self) -> None:
         if not self._open.alive:
@@ -263,15 +341,5 @@ def _finalise(group: Group) -> None:
         group.exit()
 
 
-def _path(path: AnyPath) -> Path:
-    return Path(path).expanduser().absolute()
-
-
 def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _check_positive(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")

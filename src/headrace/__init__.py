@@ -19,21 +19,25 @@ from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType
 from headrace.core.param_attr import ParamAttr
 from headrace.core.parameters import Parameters
+from headrace.core.saving.saved import ModelFileError
 from headrace.core.scope import Scope, global_scope, scope_guard
 from headrace.core.stacks import offer_stacks
 from headrace.core.tensors import LoDTensor, SelectedRows, create_lod_tensor
 from headrace.core.transpiler.api import DistributeTranspiler, DistributeTranspilerConfig
 from headrace.deploy.executor import Executor
-from headrace.trainer import metrics
+from headrace.trainer import callbacks, io, metrics
 from headrace.trainer.batches import load_batch
-from headrace.trainer.trainer import Trainer
+from headrace.trainer.model import Model, load
 
 if TYPE_CHECKING:
     from headrace import data as data
+    from headrace.trainer.trainer import Trainer
 else:
 
     def __getattr__(name):
-        """`data` loads pyarrow, so it is imported on first use."""
+        """`data` loads pyarrow and `Trainer` protobuf, so each is imported on first use."""
+        if name == "Trainer":
+            return importlib.import_module("headrace.trainer.trainer").Trainer
         if name != "data":
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
         return importlib.import_module("headrace.data")
@@ -54,6 +58,8 @@ __all__ = [
     "Executor",
     "JobError",
     "LoDTensor",
+    "Model",
+    "ModelFileError",
     "Operator",
     "ParamAttr",
     "Parameter",
@@ -66,6 +72,7 @@ __all__ = [
     "VarType",
     "Variable",
     "append_backward",
+    "callbacks",
     "clip",
     "create_lod_tensor",
     "custom",
@@ -75,7 +82,9 @@ __all__ = [
     "global_scope",
     "gradients",
     "initializer",
+    "io",
     "layers",
+    "load",
     "load_batch",
     "metrics",
     "nets",
@@ -89,7 +98,7 @@ __all__ = [
 
 # So that `from headrace.optimizer import Adam` works, as it does in Fluid.
 for _name in __all__:
-    if isinstance(globals()[_name], type(sys)):
+    if isinstance(globals().get(_name), type(sys)):
         sys.modules[f"{__name__}.{_name}"] = globals()[_name]
 
 offer_stacks()

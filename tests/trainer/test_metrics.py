@@ -4,23 +4,26 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import headrace as hr
 from headrace import layers
-
-AUC, Accuracy, Mean = hr.metrics.AUC, hr.metrics.Accuracy, hr.metrics.Mean
+from headrace.metrics import AUC, RMSE, Accuracy, Calibration, LogLoss, Mean
+from headrace.trainer.metrics import auc
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(2, size=101)
 P = (RNG.random(101) * 0.8 + LABELS * 0.2).round(1)  # With many ties, and both 0 and 1.
 TOKENS = [RNG.random(RNG.integers(7)) + k / 50 for k in range(101)]
-COLUMNS = {"p": P, "label": LABELS, "tokens": TOKENS}
+WEIGHTS, USERS = RNG.integers(4, size=101), RNG.integers(30, size=101) + 2**62
+COLUMNS = {"p": P, "label": LABELS, "tokens": TOKENS, "weight": WEIGHTS, "user": USERS}
 
 
 class Model:
     def __init__(self):
         self.p, self.label = layers.data("p", [1]), layers.data("label", [1], dtype="int64")
         self.tokens = layers.data("tokens", [1], lod_level=1)
+        self.weight, self.user = layers.data("weight", [1]), layers.data("user", [1], dtype="int64")
         self.w = layers.create_parameter([1], "float32", "w")
         self.trainer = hr.Trainer(layers.mean(self.p * self.w), hr.optimizer.SGD(0.1))
         self.trainer.parameters["w"] = [3]
@@ -87,6 +90,64 @@ def test_auc_is_the_share_of_pairs_in_order_with_ties_as_half(model, scale):
     assert model.score(AUC(model.both_classes(), model.label), p=P * scale) == expected
 
 
+def pairs_in_order(scores, labels):
+    ranks = stats.rankdata(scores)[labels == 1]
+    return (ranks.mean() - (len(ranks) + 1) / 2) / (len(labels) - len(ranks))
+
+
+def test_auc_takes_any_scores_and_is_not_a_number_if_one_is_not(model):
+    metric = AUC(model.p, model.label)
+    assert model.score(metric, p=(P - 0.5) * 1e9) == pytest.approx(pairs_in_order(P, LABELS))
+    assert math.isnan(model.score(metric, p=np.where(P > 0.9, math.nan, P)))
+
+
+def test_auc_by_group_is_the_mean_over_groups_with_both_classes_by_their_size(model):
+    groups = [mine for user in set(USERS) if len(set(LABELS[mine := user == USERS])) == 2]
+    areas = [pairs_in_order(P[mine], LABELS[mine]) for mine in groups]
+    expected = np.average(areas, weights=np.sum(groups, 1))
+    assert model.score(AUC(model.p, model.label, group=model.user)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("most_scores", "tolerance"), [(auc.MOST_SCORES, 1e-12), (4096, 1e-4)])
+def test_auc_is_accurate_at_one_click_in_a_thousand_however_it_is_merged(
+    model, monkeypatch, most_scores, tolerance
+):
+    monkeypatch.setattr(auc, "MOST_SCORES", most_scores)
+    rng, metric = np.random.default_rng(1), AUC(model.p, model.label)
+    p = np.exp(rng.normal(-7, 0.4, 100_000)).astype(np.float32)
+    labels = (rng.random(len(p)) < p).astype(np.int64)
+    whole = metric.merge([metric.measure(0, p, labels)])
+    shares = [metric.merge([metric.measure(0, p[k::3], labels[k::3])]) for k in range(3)]
+    assert len(whole) <= most_scores
+    np.testing.assert_array_equal(metric.merge(shares), whole)
+    assert metric.result(whole) == pytest.approx(pairs_in_order(p, labels), abs=tolerance)
+
+
+def test_log_loss_calibration_and_rmse_follow_their_formulas(model):
+    own = np.maximum(np.where(LABELS, P, 1 - P), np.finfo(np.float32).eps)
+    for scores in (model.p, model.both_classes()):
+        assert model.score(LogLoss(scores, model.label)) == pytest.approx(-np.log(own).mean())
+        assert model.score(Calibration(scores, model.label)) == pytest.approx(P.sum() / sum(LABELS))
+    assert model.score(RMSE(model.p, model.label)) == pytest.approx(
+        np.mean((P - LABELS) ** 2) ** 0.5
+    )
+
+
+def test_top_k_accuracy_counts_the_k_best(model):
+    scores = layers.concat([model.p, model.p * 0.0 + 0.45, model.p * 0.0 + 0.25], 1)
+    expected = np.where(LABELS, True, P > 0.25).mean()
+    assert model.score(Accuracy(scores, model.label, k=2)) == expected
+
+
+@pytest.mark.parametrize("kind", [AUC, Accuracy, LogLoss, Calibration, RMSE])
+def test_a_weight_counts_as_that_many_copies_of_its_sample(model, kind):
+    copies = {"p": P.repeat(WEIGHTS), "label": LABELS.repeat(WEIGHTS)}
+    weighted = kind(model.p, model.label, model.weight)
+    assert model.score(weighted) == pytest.approx(model.score(kind(model.p, model.label), **copies))
+    with pytest.raises(hr.ProgramError, match="not negative, but one is -1"):
+        model.score(weighted, weight=WEIGHTS - 1)
+
+
 def test_auc_of_one_class_is_not_a_number(model):
     assert math.isnan(model.score(AUC(model.p, model.label), label=LABELS * 0))
 
@@ -94,7 +155,9 @@ def test_auc_of_one_class_is_not_a_number(model):
 @pytest.mark.parametrize(
     ("kind", "columns", "complaint"),
     [
-        (AUC, {"p": P * 2}, "probabilities"),
+        (LogLoss, {"p": P * 2}, "takes probabilities, but 'p' holds 1"),
+        (Accuracy, {"p": P - 1}, "takes probabilities"),
+        (Calibration, {"p": P * 2}, "takes probabilities"),
         (AUC, {"label": LABELS * 2 - 1}, "label -1 is not a class from 0 to 1"),
         (Accuracy, {"label": LABELS + 1}, "label 2 is not a class from 0 to 1"),
     ],

@@ -1,0 +1,141 @@
+"""One call of `fit`: its epochs, and the pauses at which it validates and calls back.
+
+All that it needs in order to go on is a `_State`, which it leaves in the journal after each pause.
+A pause changes no weights, so one that a crash cuts short is simply made again.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from typing import Any
+
+from headrace.core.notices import say
+from headrace.proto.journal_pb2 import Share
+from headrace.trainer.callbacks import Callback, History, Pause
+from headrace.trainer.calls import Calls
+from headrace.trainer.group import Group
+from headrace.trainer.peers import Peers
+from headrace.trainer.progress import Progress
+from headrace.trainer.sources import Batch, Batches
+from headrace.trainer.weights import KeptWeights
+
+
+@dataclass
+class _State:
+    epoch: int = 1
+    batches: int = 0  # Those of this epoch before the last pause.
+    history: History = field(default_factory=list)
+    callbacks: list[list[Any]] = field(default_factory=list)  # Each rank's callbacks' states.
+    stopped: bool = False
+    kept_step: int | None = None
+
+
+@dataclass
+class Fit:
+    data: Batches
+    epochs: int
+    batch_size: int
+    seed: int | None  # None keeps the samples' own order.
+    pause_every: int | None
+    validate: Callable[[], dict[str, float]]
+    callbacks: Sequence[Callable[[Pause], object]]
+    pause: Callable[[History], Pause]
+    kept: KeptWeights
+    visible: bool
+    calls: Calls
+    group: Group
+    peers: Peers
+
+    def make(self, arguments: dict[str, object]) -> History:
+        with self.kept:
+            state = _State(**self.calls.make("fit", arguments, self._run))
+        self._restore_callbacks(state)
+        return state.history
+
+    def _run(self, note: dict[str, Any] | None, steps: int) -> dict[str, Any]:
+        state = _State(**note or {})
+        self._restore_callbacks(state)
+        while state.epoch <= self.epochs and not state.stopped:
+            self._finish_epoch(state, steps)
+            steps = 0
+        if state.kept_step not in (None, self.calls.step):
+            self.kept.restore()
+            self._say(f"the weights are those of step {state.kept_step} again")
+        return asdict(state)
+
+    def _finish_epoch(self, state: _State, steps: int) -> None:
+        """`steps` were taken since the last pause, by an earlier run."""
+        total, done = -(-self.data.size // self.batch_size), state.batches + steps
+        seed = None if self.seed is None else (self.seed, self.calls.step - done)
+        batches = self.data.epoch(self.batch_size, self.peers.rank, self.peers.size, seed, done)
+        size, epoch = self.data.size, state.epoch
+        title, later = f"epoch {epoch}/{self.epochs}", (self.epochs - epoch) * size
+        shown = Progress(title, size, later, self.visible, min(done * self.batch_size, size))
+        while state.epoch == epoch and not state.stopped:
+            end = min(state.batches + (self.pause_every or total), total)
+            self._train(islice(batches, end - done), epoch, shown)
+            loss = self._mean_loss(exact=True)
+            if end > done:
+                shown.finish(loss)
+            done = end
+            state.epoch, state.batches = (epoch + 1, 0) if end == total else (epoch, end)
+            state.history.append({"epoch": epoch, "step": self.calls.step, "loss": loss})
+            self._pause(state, shown)
+            self.calls.note(asdict(state))
+
+    def _train(self, batches: Iterable[Batch], epoch: int, shown: Progress) -> None:
+        for size, share, feed in batches:
+            self.calls.run_step(feed, Share(samples=share, epoch=epoch))
+            shown.advance(size, self._mean_loss(exact=False))
+
+    def _pause(self, state: _State, shown: Progress) -> None:
+        pause = self.pause(state.history)
+        with self.calls.pausing():
+            scores = {f"val_{name}": value for name, value in self.validate().items()}
+            state.history[-1] |= scores
+            shown.report(scores)
+            if not self.callbacks:
+                return
+            outcomes = list(map(json.loads, self.peers.gather(lambda: self._call_back(pause))))
+        state.history[-1] = outcomes[0]["entry"]
+        state.callbacks = [outcome["states"] for outcome in outcomes]
+        self._restore_callbacks(state)  # As a restart would find them: a tuple becomes a list.
+        if any(outcome["keep"] for outcome in outcomes):
+            self.kept.keep()
+            state.kept_step = self.calls.step
+        if any(outcome["stop"] for outcome in outcomes):
+            state.stopped = True
+            self._say(f"stopping early, at step {self.calls.step}")
+
+    def _call_back(self, pause: Pause) -> bytes:
+        for callback in self.callbacks:
+            callback(pause)
+        outcome = {"stop": pause.stopping, "keep": pause.keeping, "entry": pause.history[-1]}
+        states = [x.state if isinstance(x, Callback) else None for x in self.callbacks]
+        return json.dumps(outcome | {"states": states}, default=_as_json).encode()
+
+    def _restore_callbacks(self, state: _State) -> None:
+        """A rank that is new to the job starts from rank 0's."""
+        if saved := state.callbacks:
+            mine = saved[self.peers.rank if self.peers.rank < len(saved) else 0]
+            for callback, own in zip(self.callbacks, json.loads(json.dumps(mine)), strict=True):
+                if isinstance(callback, Callback):
+                    callback.state = own
+
+    def _mean_loss(self, exact: bool) -> float:
+        tally = self.group.tally(exact)
+        return tally.loss / tally.samples if tally.samples else math.nan
+
+    def _say(self, text: str) -> None:
+        if self.visible:
+            say(text)
+
+
+def _as_json(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(
+            f"a callback's state and the history must be JSON data, not a {type(value).__name__}"
+        )
+    return value.tolist()
