@@ -87,7 +87,7 @@ def limit_norm(grad: Value | Rows, squares: Value, *, group: int, max_norm: floa
     """`grad` times what brings the norm of its group down to `max_norm`."""
     if len(squares.dims) != 1 or not 0 <= group < squares.shape[0]:
         raise RuleError(f"{squares} has no entry {group}")
-    norm = apply("sqrt", split(squares, [1] * squares.shape[0], 0)[group])
+    norm = apply("sqrt", split(squares, [group, 1, squares.shape[0] - group - 1], 0)[1])
     factor = max_norm / apply("maximum", norm, max_norm)
     return on_rows(lambda g: [g * cast(factor, g.dtype)], grad, [], listed_only=True)[0]
 

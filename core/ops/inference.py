@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from headrace.core.ir.program import Block
 
 
-class _Placeholders:
+class Placeholders:
     key = RandomKey(number(), tensor("int64"), number())
 
     def read(self, variable: Variable) -> Traced:
@@ -39,7 +39,7 @@ def infer(op: Operator) -> None:
     if isinstance(rule, Definition):
         _check_tables(op)
         with building():
-            for variable, value in rule.trace(op, _Placeholders()):
+            for variable, value in rule.trace(op, Placeholders()):
                 _declare(variable, value)
 
 

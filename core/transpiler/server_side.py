@@ -3,11 +3,16 @@
 from dataclasses import replace
 
 from headrace.core.errors import Site
+from headrace.core.graph.nodes import building
+from headrace.core.graph.values import Value, tensor
 from headrace.core.ir.operator import Operator, Role
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.slicing import needed_ops
 from headrace.core.ir.variable import Variable
+from headrace.core.ops.inference import Placeholders
 from headrace.core.ops.registry import Definition, definition
+from headrace.core.primitives.basic import View
+from headrace.core.primitives.elementwise import Map
 from headrace.core.transpiler.plan import Plan, written_state
 from headrace.core.transpiler.trainer_side import backward_op, sent_gradients
 
@@ -89,17 +94,27 @@ def _owned_ops(program: Program) -> tuple[list[tuple[Operator, str | None]], dic
 
 
 def _keeps_rows(op: Operator, parameter: Variable) -> bool:
+    """The optimizers' own ops do. One that a script applies to a gradient must be elementwise."""
     if op.type == "limit_norm":  # Its norms may have any shape.
         return True
     inputs, outputs = (
         {variable.shape for variable in map(op.block.var, names) if not variable.rows_of}
         for names in (op.input_arg_names, op.output_arg_names)
     )
-    return (
-        outputs <= {parameter.shape}
-        and inputs <= {parameter.shape, (1,)}
-        and op.type not in ("mul", "matmul")
-    )
+    if not (outputs <= {parameter.shape} and inputs <= {parameter.shape, (1,)}):
+        return False
+    if op.role is Role.OPTIMIZE:
+        return True
+    rule = definition(op.type)
+    assert isinstance(rule, Definition)
+    with building() as nodes:
+        rule.trace(op, _DenseInputs())
+    return all(isinstance(node, Map | View) for node in nodes)
+
+
+class _DenseInputs(Placeholders):
+    def read(self, variable: Variable) -> Value:
+        return tensor(variable.dtype.name, *variable.shape or ())
 
 
 class _ServerBuilder:

@@ -129,7 +129,8 @@ class Combination:
         rng = np.random.default_rng(self.seed)
         for _ in range(STEPS):
             ids = rng.choice(ROWS, rng.choice([1, 4, ROWS]), replace=False)
-            batch, cuts = samples(rng.integers(1, 8), rng.integers(999), ids), rng.random(3)
+            size = rng.integers(self.loss == "ratio", 8)  # A ratio of two empty sums is NaN.
+            batch, cuts = samples(size, rng.integers(999), ids), rng.random(3)
             bounds = [0, *sorted(np.rint(cuts[: trainers - 1] * len(batch)).astype(int)), None]
             yield batch[slice(*list(pairwise(bounds))[rank])]
 

@@ -146,3 +146,24 @@ def test_calls_of_minimize_that_cannot_be_one_push_are_refused(second, problem):
         optimizer.SGD(1).minimize(loss)
     with pytest.raises(hr.ProgramError, match=problem):
         hr.DistributeTranspiler().transpile(0)
+
+
+def applying(change):
+    loss = L.reduce_sum(weight("w", 1, [4, 4]) * L.data("x", [4, 4]))
+    [(param, grad)] = hr.append_backward(loss)
+    optimizer.SGD(1).apply_gradients([(param, change(grad))])
+
+
+def test_a_scripts_own_change_to_a_gradient_acts_on_the_merged_one():
+    applying(lambda grad: L.clip(grad, 0, 3) * 2)
+    found = train_in_threads([[{"x": np.full((1, 4, 4), 2, np.float32)}]] * 2, 2, sliced=True)
+    assert_allclose(found["w"], -5)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda g: L.transpose(g, [1, 0]), lambda g: L.cumsum(g, 0), lambda g: g / L.mean(g)]
+)
+def test_a_change_that_a_server_could_make_only_to_its_own_rows_is_refused(change):
+    applying(change)
+    with pytest.raises(hr.ProgramError, match="mixes rows"):
+        hr.DistributeTranspiler().transpile(0)
