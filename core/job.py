@@ -30,6 +30,7 @@ class Control:
     lease_seconds: float = LEASE_SECONDS
     checkpoint_seconds: float | None = None
     keep_checkpoints: int = KEEP_CHECKPOINTS
+    profile: bool = False
     tls: bool = False
     token_file: str = "token"  # The other credentials are beside it.
     launch: str = ""  # Tells the hosts that they share this folder.
@@ -67,6 +68,15 @@ class JobFolder:
 
     def stacks_file(self, role: str, rank: int) -> Path:
         return self.log_file(role, rank).with_suffix(".stacks")
+
+    def program_file(self, model: int) -> Path:
+        """The trainers' program, as text."""
+        return self.path / "logs" / f"program-{model}.txt"
+
+    @property
+    def traces(self) -> Path:
+        """Where each process of a profiled job records, until the launcher merges their files."""
+        return self.path / "logs" / "traces"
 
     def checkpoints(self, model: int) -> Path:
         """A script may train several models. They are numbered as their Trainers are made."""

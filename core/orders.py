@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from headrace.core.errors import JobError
 from headrace.core.files import write_whole
 from headrace.core.job import JobFolder
-from headrace.core.optimizer.rates import RATE_OVERRIDE
+from headrace.core.optimizer.rates import RATE_OVERRIDE, rate_in_force
 from headrace.core.scope import Scope
 from headrace.proto.orders_pb2 import RateChange, Standing
 
@@ -39,6 +39,17 @@ def with_rate(orders: Standing, change: RateChange) -> list[RateChange]:
     return [*kept, change]
 
 
+def reminders(orders: Standing) -> list[str]:
+    """For a job that starts under orders from an earlier run."""
+    latest = {change.model: change for change in orders.rates}.values()
+    rates = [
+        f"from step {c.step} the learning rate is {c.rate:g}, until `headrace admin reset-lr`"
+        for c in latest
+        if c.HasField("rate")
+    ]
+    return ["the job is paused, until `headrace admin resume`"] * orders.paused + rates
+
+
 class Override:
     """Gives each step the rate that was ordered for it, also when it is repeated."""
 
@@ -56,6 +67,11 @@ class Override:
             if change.step <= step:
                 return change.rate if change.HasField("rate") else None
         return None
+
+    def next_rate(self, step: int) -> float | None:
+        """That of the step to come, if it is ordered, or else the last that was used."""
+        ordered = self.at(step)
+        return rate_in_force(self._scope) if ordered is None else ordered
 
     def prepare(self, step: int) -> None:
         if (rate := self.at(step)) != self._written:

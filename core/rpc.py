@@ -1,6 +1,6 @@
-"""Unary calls between a job's processes, which carry Headrace's errors across."""
+"""Calls between a job's processes, which carry Headrace's errors across."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -42,8 +42,25 @@ class Stub:
         self._metadata = transport.metadata(credentials)
 
     def call(self, method: str, timeout: float | None = None, /, **fields: Any) -> Any:
-        request = GetMessageClass(self._service.methods_by_name[method].input_type)(**fields)
-        return self.send(method, request, timeout)
+        return self.send(method, self._request(method, fields), timeout)
+
+    def stream(self, method: str, /, **fields: Any) -> Iterator[Any]:
+        """The call begins with the first `next`, and is cancelled if the iterator is dropped."""
+        replies = self.send(method, self._request(method, fields), None)
+        try:
+            yield from replies
+        except grpc.RpcError as error:
+            raise as_job_error(error, self._name) from None
+        finally:
+            replies.cancel()
+
+    def greet(self, timeout: float) -> None:
+        """Raises unless the other side answers gRPC's health check, well or not."""
+        check: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
+        try:
+            check(b"", timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise as_job_error(error, self._name) from None
 
     def send(self, method: str, request: Any, timeout: float | None) -> Any:
         """With no timeout, it ends when the other side answers or its lease runs out."""
@@ -62,6 +79,9 @@ class Stub:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _request(self, method: str, fields: Mapping[str, Any]) -> Any:
+        return GetMessageClass(self._service.methods_by_name[method].input_type)(**fields)
+
 
 def service(
     descriptor: ServiceDescriptor, answers: Mapping[str, Callable[[Any], Any]]
@@ -72,7 +92,17 @@ def service(
         except (JobError, ValueError) as error:
             abort(context, error)
 
-    return transport.unary_service(descriptor, {n: partial(guarded, a) for n, a in answers.items()})
+    def streamed(answer: Callable[[Any], Any], request: Any, context: grpc.ServicerContext) -> Any:
+        try:
+            yield from answer(request)
+        except (JobError, ValueError) as error:
+            abort(context, error)
+
+    handlers = {
+        method.name: partial(streamed if method.server_streaming else guarded, answers[method.name])
+        for method in descriptor.methods
+    }
+    return transport.unary_service(descriptor, handlers)
 
 
 def abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from headrace.core.job import JOB_DIR, RANK, ROLE, JobFolder
@@ -16,3 +17,11 @@ def offer_stacks() -> None:
             os.environ[ROLE], int(os.environ[RANK])
         )
         faulthandler.register(SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+
+
+def written_after(path: Path, start: int, lines: int = 60) -> str:
+    """The last lines of a log or of a file of stacks, since it had `start` bytes."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(start, path.stat().st_size - 300 * lines))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    return ""

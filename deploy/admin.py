@@ -1,73 +1,131 @@
-"""Asking a running job's servers about it."""
+"""Asking a running job about itself, and giving it orders."""
 
-from typing import Any
+from __future__ import annotations
 
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headrace.core.backends.base import HostArray
 from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError, PeerLost
-from headrace.core.job import JobFolder
-from headrace.core.rpc import Stub, Unauthenticated
-from headrace.proto import admin_pb2 as pb
+from headrace.core.job import JobFolder, own_credentials
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["Supervision"]
-_PATIENCE_SECONDS = 5
+if TYPE_CHECKING:
+    from headrace.core.rpc import Stub
+    from headrace.pserver.queries import Query
+
+AnyPath = str | os.PathLike[str]
+PATIENCE_SECONDS = 4
+MOST_ROWS = 1_000_000
 
 
 class Admin:
-    """Queries to one server. Server 0 knows the most."""
+    """Each command of `headrace admin` is a method, which returns what `--json` prints.
 
-    def __init__(self, endpoint: str, credentials: Credentials) -> None:
-        self._endpoint, self._credentials = endpoint, credentials
+    With `job_dir` it follows the job through its restarts. With `endpoint` it asks that server,
+    with the credentials of `job_dir` or those beside `token_file`.
+    """
 
-    @staticmethod
-    def of_job(folder: JobFolder, server: int = 0) -> "Admin":
-        endpoint = folder.endpoint(server, folder.control().generation)
-        if endpoint is None:
-            raise JobError(
-                f"the job in {folder.path} is not running: it has ended, or is still starting"
-            )
-        return Admin(endpoint, folder.credentials)
+    def __init__(
+        self,
+        job_dir: AnyPath | None = None,
+        *,
+        endpoint: str | None = None,
+        token_file: AnyPath | None = None,
+    ) -> None:
+        if job_dir is None and endpoint is None:
+            raise ValueError("give the job's folder (--job-dir), or an --endpoint")
+        self._folder = None if job_dir is None else JobFolder(Path(job_dir).expanduser())
+        self._endpoint = endpoint
+        self._token_file = None if token_file is None else Path(token_file).expanduser()
 
-    def status(self) -> dict[str, Any]:
-        reply = self._call("Status")
-        return {
-            "state": reply.state,
-            "step": reply.step,
-            "generation": reply.generation,
-            "restarts": reply.restarts,
-            "skipped_steps": reply.skipped_steps,
-            "checkpoint_step": reply.checkpoint_step if reply.HasField("checkpoint_step") else None,
-            "trainers": [
-                {"rank": rank, "state": state} for rank, state in enumerate(reply.trainers)
-            ],
-            "call": reply.call or None,
-            "waiting_for": list(reply.waiting_for),
-            "failure": reply.failure or None,
-            "culprit": reply.culprit if reply.HasField("culprit") else None,
-        }
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or name not in queries():
+            raise AttributeError(f"there is no query {name!r}, only {', '.join(queries())}")
+        query = queries()[name]
+        method = update_wrapper(partial(self._ask, query), query.function, updated=())
+        method.__signature__ = query.signature  # type: ignore[attr-defined]
+        return method
 
-    def params(self) -> list[dict[str, Any]]:
-        """In the order of creation. A shard's rows are `range(*rows)`."""
-        return [
-            {
-                "name": p.name,
-                "shape": list(p.shape),
-                "dtype": p.dtype,
-                "table": p.table,
-                "shards": [
-                    {"server": s.server, "rows": [s.start, s.stop, s.step], "bytes": s.bytes}
-                    for s in p.shards
-                ],
-            }
-            for p in self._call("Params").parameters
-        ]
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *queries()]
 
-    def _call(self, name: str, **fields: Any) -> Any:
-        try:
-            with Stub(_SERVICE, "the server", self._endpoint, self._credentials) as stub:
-                return stub.call(name, _PATIENCE_SECONDS, **fields)
-        except Unauthenticated as error:
-            raise JobError(f"{error}; give that job's with --job-dir or --token-file") from None
-        except PeerLost:
-            raise JobError(
-                f"no server answers at {self._endpoint}; the job may have ended"
-            ) from None
+    def get(self, name: str, rows: Iterable[int] | None = None) -> HostArray:
+        """A parameter or a tensor of the optimizer's state, or those rows of it, at one step."""
+        return self.get_with_step(name, rows)[0]
+
+    def get_with_step(self, name: str, rows: Iterable[int] | None = None) -> tuple[HostArray, int]:
+        wanted = [] if rows is None else _listed(rows)
+        with self._connected() as stub:
+            rectangles = stub.stream("Get", name=name, rows=wanted)
+            first = next(rectangles)
+            values = np.empty(first.shape, first.dtype)
+            matrix = values.reshape(len(values), -1)
+            for part in rectangles:
+                data = np.frombuffer(part.data, values.dtype).reshape(len(part.places), -1)
+                columns = slice(part.first_column, part.first_column + data.shape[1])
+                matrix[np.asarray(part.places), columns] = data
+        return values, first.step
+
+    def _ask(self, query: Query, /, *args: Any, **options: Any) -> Any:
+        from headrace.pserver.queries import from_value
+
+        fields = query.signature.bind(*args, **options).arguments
+        with self._connected() as stub:
+            timeout = None if query.slow else PATIENCE_SECONDS
+            return from_value(stub.call(query.method, timeout, **fields))
+
+    @contextmanager
+    def _connected(self) -> Iterator[Stub]:
+        """Once it is known to be there, a server that falls silent is given its lease."""
+        from headrace.core.rpc import Stub, Unauthenticated  # Local mode never imports gRPC.
+        from headrace.pserver.queries import descriptor
+
+        queries()
+        endpoint = self._endpoint or self._find_server()
+        with Stub(descriptor(), "the server", endpoint, self._credentials()) as stub:
+            try:
+                stub.greet(PATIENCE_SECONDS)
+            except Unauthenticated as error:
+                raise JobError(f"{error}; give that job's with --job-dir or --token-file") from None
+            except PeerLost:
+                raise PeerLost(
+                    f"no server answers at {endpoint}; the job may have ended, or be restarting"
+                ) from None
+            yield stub
+
+    def _find_server(self) -> str:
+        assert self._folder is not None
+        if endpoint := self._folder.endpoint(0, self._folder.control().generation):
+            return endpoint
+        raise PeerLost(
+            f"the job in {self._folder.path} is not running: it has ended, or is still starting"
+        )
+
+    def _credentials(self) -> Credentials:
+        if self._token_file:
+            return Credentials(self._token_file)
+        return self._folder.credentials if self._folder else own_credentials()
+
+
+def queries() -> dict[str, Query]:
+    import headrace.pserver.admin  # noqa: F401  It registers them.
+    from headrace.pserver.queries import QUERIES
+
+    return QUERIES
+
+
+def _listed(rows: Iterable[int]) -> list[int]:
+    listed = [operator.index(row) for _, row in zip(range(MOST_ROWS + 1), rows, strict=False)]
+    if not 0 < len(listed) <= MOST_ROWS:
+        raise ValueError(f"ask for 1 to {MOST_ROWS:,} rows, or for the whole tensor")
+    if (far := max(listed, key=abs)).bit_length() > 62:
+        raise ValueError(f"no tensor has a row {far}")
+    return listed

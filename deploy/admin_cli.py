@@ -1,64 +1,115 @@
-"""`headrace admin`."""
+"""`headrace admin`: a command for each query, and `top`."""
 
-from __future__ import annotations
-
+import inspect
 import json
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, get_args
 
+import numpy as np
 import typer
 
-from headrace.core.credentials import Credentials
-from headrace.core.job import JobFolder, own_credentials
+from headrace.deploy.admin import Admin, queries
 
-if TYPE_CHECKING:
-    from headrace.deploy.admin import Admin
-
-admin = typer.Typer(help="Ask a running job about itself.", no_args_is_help=True)
+admin = typer.Typer(help="See into a running job, and give it orders.", no_args_is_help=True)
 
 JobDir = Annotated[Path | None, typer.Option(help="The folder of the job.")]
-Endpoint = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="One of its servers.")]
+Endpoint = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="That of its server 0.")]
 TokenFile = Annotated[
     Path | None, typer.Option(help="For --endpoint: the file `token` in the job's folder.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+_NUMBERS_MAY_BE_NEGATIVE = {"ignore_unknown_options": True}
+
+
+def _command(name: str, signature: inspect.Signature) -> Callable[..., None]:
+    def run(
+        *,
+        job_dir: JobDir = None,
+        endpoint: Endpoint = None,
+        token_file: TokenFile = None,
+        as_json: AsJson = False,
+        **arguments: Any,
+    ) -> None:
+        answer = getattr(Admin(job_dir, endpoint=endpoint, token_file=token_file), name)(
+            **arguments
+        )
+        if as_json:
+            print(json.dumps(answer))
+        else:
+            from headrace.deploy import tables
+
+            print(tables.shown(name, answer))
+
+    own = map(_for_typer, signature.parameters.values())
+    *shared, _ = inspect.signature(run).parameters.values()
+    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {}
+    return run
+
+
+def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, text = get_args(parameter.annotation)
+    form = typer.Option if parameter.kind is parameter.KEYWORD_ONLY else typer.Argument
+    return parameter.replace(annotation=Annotated[kind, form(help=text, show_default=False)])
+
+
+for _name, _query in queries().items():
+    if not _query.streams:
+        admin.command(
+            _name.replace("_", "-"),
+            help=_query.function.__doc__,
+            context_settings=_NUMBERS_MAY_BE_NEGATIVE,
+        )(_command(_name, _query.signature))
 
 
 @admin.command()
-def status(
+def get(
+    name: Annotated[str, typer.Argument(help="A parameter, or a tensor of the optimizer's state.")],
+    rows: Annotated[str | None, typer.Option(help="Only these, as in 3,5,10:20.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write them to this .npy file.")] = None,
     job_dir: JobDir = None,
     endpoint: Endpoint = None,
     token_file: TokenFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """The job's step, each trainer's state, and whom it is waiting for."""
-    from headrace.deploy import tables
-
-    answer = _connect(job_dir, endpoint, token_file).status()
-    print(json.dumps(answer) if as_json else tables.status(answer))
+    """A tensor's values, with every shard at one step."""
+    job = Admin(job_dir, endpoint=endpoint, token_file=token_file)
+    values, step = job.get_with_step(name, None if rows is None else _rows(rows))
+    if output:
+        with output.open("wb") as file:
+            np.save(file, values)
+    if as_json:
+        about = {"name": name, "step": step, "dtype": values.dtype.name, "shape": values.shape}
+        print(json.dumps(about if output else about | {"values": _plain(values)}))
+    else:
+        print(f"{name}: {values.dtype}{list(values.shape)} at step {step}")
+        print(f"written to {output}" if output else values)
 
 
 @admin.command()
-def params(
+def top(
+    once: Annotated[bool, typer.Option("--once", help="Print one view, and end.")] = False,
     job_dir: JobDir = None,
     endpoint: Endpoint = None,
     token_file: TokenFile = None,
-    as_json: AsJson = False,
 ) -> None:
-    """The parameters in the order of their creation, and which server holds which rows."""
-    from headrace.deploy import tables
+    """A live view of the status, with the loss curve. Ctrl-C leaves it."""
+    from headrace.deploy.top import watch
 
-    answer = _connect(job_dir, endpoint, token_file).params()
-    print(json.dumps(answer) if as_json else tables.params(answer))
+    watch(Admin(job_dir, endpoint=endpoint, token_file=token_file), once)
 
 
-def _connect(job_dir: Path | None, endpoint: str | None, token_file: Path | None) -> Admin:
-    from headrace.deploy.admin import Admin
+def _rows(text: str) -> Iterator[int]:
+    for part in text.split(","):
+        if not (found := re.fullmatch(r"\s*(-?\d+)(?::(\d+))?\s*", part)):
+            raise ValueError(f"--rows takes numbers and ranges, as in 3,5,10:20, not {part!r}")
+        yield from range(int(found[1]), int(found[2] or int(found[1]) + 1))
 
-    if endpoint is not None:
-        if token_file:
-            return Admin(endpoint, Credentials(token_file))
-        return Admin(endpoint, JobFolder(job_dir).credentials if job_dir else own_credentials())
-    if job_dir is None:
-        raise typer.BadParameter("give --job-dir or --endpoint")
-    return Admin.of_job(JobFolder(job_dir))
+
+def _plain(values: Any) -> Any:
+    """JSON has no NaN, so what is not finite becomes text, as it does in every other answer."""
+    plain, odd = values.astype(object), ~np.isfinite(values)
+    plain[odd] = values[odd].astype(str)
+    return plain.tolist()

@@ -22,6 +22,7 @@ from headrace.core.job import (
 )
 from headrace.deploy import deploy_commands
 from headrace.deploy.admin_cli import AsJson, JobDir, admin
+from headrace.deploy.planning import plan
 from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
 
 app = typer.Typer(
@@ -31,6 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(admin, name="admin")
+app.command(context_settings={"ignore_unknown_options": True})(plan)
 
 
 class Mode(StrEnum):
@@ -42,6 +44,7 @@ def _option(panel: str, help: str, **limits: Any) -> Any:
 
 
 _recovery, _hosts = partial(_option, "Recovery"), partial(_option, "Several hosts")
+_watching = partial(_option, "Watching")
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -73,6 +76,15 @@ def launch(
     stall_timeout: Annotated[
         float | None, _recovery("Restart after so many seconds with no step.", min=1)
     ] = None,
+    metrics_port: Annotated[
+        int | None, _watching("Serve Prometheus on node 0. 0 takes a free port.", min=0, max=65535)
+    ] = None,
+    profile: Annotated[
+        bool,
+        typer.Option(
+            "--profile", help="Write trace.json, for Perfetto.", rich_help_panel="Watching"
+        ),
+    ] = False,
     nnodes: Annotated[
         int | None, _hosts("How many hosts run this command. Default: 1, or srun's tasks.", min=1)
     ] = None,
@@ -128,6 +140,8 @@ def launch(
         lease_seconds=lease_seconds,
         stall_timeout=stall_timeout,
         join_seconds=join_seconds,
+        metrics_port=metrics_port,
+        profile=profile,
         job_id=job_id,
         probe_port=probe_port,
     )

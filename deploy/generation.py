@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import RESTART_ME, Control
 from headrace.core.notices import say
 from headrace.core.rpc import Stub
+from headrace.core.stacks import written_after
 from headrace.deploy.roll import Roll
 from headrace.deploy.settings import Settings
 from headrace.proto import admin_pb2
@@ -44,6 +44,8 @@ class Generation:
         self._stubs: dict[int, Stub] = {}
         self._answered: dict[int, float] = {}  # When each server last did.
         self._told: set[tuple[int, int]] = set()  # Which server knows of which trainer's exit.
+        self._latest: dict[int, StatusReply | None] = {}  # Each server's answer to the last poll.
+        self._stacks_asked = 0  # How often an operator has wanted them.
         self._stall_report = float(STALL_SECONDS)
         self.step = 0  # As last heard.
 
@@ -151,7 +153,7 @@ class Generation:
             self._folder.log_file(process.role, process.rank),
         )
         echoed = name == "trainer 0" and self._settings.trainers
-        said = _text_after(log, process.log_start)
+        said = written_after(log, process.log_start)
         self._roll.cause = said and f"{name} said: {said.splitlines()[-1][:1000]}"
         return Ending(
             f"{name} exited with code {process.exit_code}; its log is {log}",
@@ -168,9 +170,18 @@ class Generation:
                 return Ending(f"pserver {server} is frozen or cut off", 1, True, False)
             if status and status.recoverable:
                 return self._after_loss(self._status(0))
-            if status and server == 0 and (ending := self._check_stall(status)):
+            if status and server == 0 and (ending := self._heed(status)):
                 return ending
         return None
+
+    def _heed(self, status: StatusReply) -> Ending | None:
+        """An operator's wishes come through server 0. It has saved the job before it stops."""
+        if status.state == "stopping":
+            return Ending(servers_are_sound=False)
+        if status.stacks != self._stacks_asked:
+            self._stacks_asked = status.stacks
+            self._order_stacks()
+        return self._check_stall(status)
 
     def _check_stall(self, status: StatusReply) -> Ending | None:
         """Slow is not dead, so by default the job only says whom it waits for, ever more rarely."""
@@ -192,14 +203,17 @@ class Generation:
     def _stacks(self, processes: list[tuple[str, int]]) -> list[str]:
         files = {f"{role} {k}": self._folder.stacks_file(role, k) for role, k in processes}
         sizes = {path: path.stat().st_size if path.exists() else 0 for path in files.values()}
+        self._order_stacks()
+        time.sleep(_NEWS_SECONDS)
+        return [
+            f"{name}:\n{written_after(path, sizes[path]) or 'it has not yet imported headrace'}"
+            for name, path in files.items()
+        ]
+
+    def _order_stacks(self) -> None:
         for run in self._runs.values():
             run.stacks += 1
         self._roll.order(self._runs)
-        time.sleep(_NEWS_SECONDS)
-        return [
-            f"{name}:\n{_text_after(path, sizes[path]) or 'it has not yet imported headrace'}"
-            for name, path in files.items()
-        ]
 
     def _tell_exits(self) -> None:
         done = [p.rank for p in self._trainers() if p.HasField("exit_code") and not p.exit_code]
@@ -212,11 +226,24 @@ class Generation:
 
     def _status(self, server: int) -> StatusReply | None:
         if stub := self._server(server):
+            sightings = [] if server else list(self._sightings())
+            self._latest[server] = None
             with suppress(JobError):
-                status: StatusReply = stub.call("Status", _POLL_SECONDS)
+                status: StatusReply = stub.call("Status", _POLL_SECONDS, sightings=sightings)
+                self._latest[server] = status
                 self._answered[server], self.step = time.monotonic(), status.step
                 return status
         return None
+
+    def _sightings(self) -> Iterator[admin_pb2.Sighting]:
+        for host in self._roll.present().values():
+            for p in host.processes if host.generation == self._control.generation else ():
+                sighting = admin_pb2.Sighting(process=p, host=host.host)
+                if p.role == "pserver" and (status := self._latest.get(p.rank)):
+                    sighting.step = status.step
+                    sighting.times.CopyFrom(status.times)
+                sighting.silent = p.role == "pserver" and self._latest.get(p.rank, 0) is None
+                yield sighting
 
     def _server(self, server: int) -> Stub | None:
         control = self._control
@@ -239,10 +266,3 @@ class Generation:
 
 def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
-
-
-def _text_after(path: Path, start: int, lines: int = 60) -> str:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(start, path.stat().st_size - 20_000))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
-    return ""

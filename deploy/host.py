@@ -190,6 +190,7 @@ class Host:
                 pid=child.process.pid,
                 exit_code=child.process.returncode,
                 stopped_seconds=child.stopped_seconds(),
+                memory=child.memory(),
                 log_start=child.log_start,
             )
         return report

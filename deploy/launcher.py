@@ -14,6 +14,7 @@ from headrace.deploy.master import LAUNCHERS, Master
 from headrace.deploy.roll import Roll
 from headrace.deploy.settings import Settings
 from headrace.deploy.supervisor import Supervisor
+from headrace.deploy.watching import watched
 from headrace.proto import transport
 
 
@@ -45,6 +46,7 @@ def _lead(settings: Settings, host: Host, stack: ExitStack) -> int:
     notices.logs.append(folder.log_file("launcher", 0))
     settings.credentials.create()
     stack.callback(folder.forget_servers)
+    stack.enter_context(watched(settings))
     if settings.nodes > 1 and settings.master:
         handlers = [rpc.service(LAUNCHERS, {"Report": roll.report})]
         server, _ = transport.start_server(

@@ -45,6 +45,11 @@ class Child:
         self._stopped_since = None
         return 0
 
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self.process.pid).memory_info().rss
+        return 0
+
 
 class Family:
     def __init__(self, on_exit: Callable[[], None]) -> None:

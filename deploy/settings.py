@@ -32,6 +32,8 @@ class Settings:
     lease_seconds: float = LEASE_SECONDS
     stall_timeout: float | None = None
     join_seconds: float = JOIN_SECONDS
+    metrics_port: int | None = None
+    profile: bool = False
     job_id: str | None = None
     probe_port: int | None = None
 

@@ -13,6 +13,7 @@ from headrace.core.checkpoint.store import Store
 from headrace.core.errors import CheckpointError, JobError, PeerLost
 from headrace.core.job import MOST_TRAINERS, Control
 from headrace.core.notices import say
+from headrace.core.orders import read_orders, reminders, write_orders
 from headrace.deploy.generation import Ending, Generation
 from headrace.deploy.roll import Roll
 from headrace.deploy.settings import Settings
@@ -40,12 +41,16 @@ class Supervisor:
             hosts = self._gather()
             if stop := next((host.signal for host in hosts if host.signal), 0):
                 return 128 + stop, f"stopped on {signal.Signals(stop).name}"
+            if farewell := self._complete_stop():  # Its launcher was lost before it could.
+                return 0, farewell
             for folder in self._folder.models():
                 Store(folder).settle()
             began_at = began_at if control else self._saved_steps()
             control = self._next_control(hosts, control)
             with Generation(self._settings, self._roll, control, self._runs(hosts, control)) as job:
                 ending = self._finish(job, job.watch())
+            if farewell := self._complete_stop():
+                return 0, farewell
             if not ending.code:
                 return 0, self._farewell(began_at)
             if not ending.recoverable:
@@ -74,6 +79,18 @@ class Supervisor:
             if step is not None and ending.code and not ending.recoverable:
                 say(f"step {step} is saved; launch with --job-dir {self._folder.path} to go on")
         return ending
+
+    def _complete_stop(self) -> str:
+        """An operator's `stop` ends the job once, so that the next launch goes on."""
+        orders = read_orders(self._folder)
+        if not orders.stop:
+            return ""
+        orders.stop = False
+        write_orders(self._folder, orders)
+        if not (saved := list(self._saved_steps().values())):
+            return "stopped on request, with nothing saved"
+        again = f"launch with --job-dir {self._folder.path} to go on"
+        return f"stopped on request: step {saved[-1]} is saved; {again}"
 
     def _gather(self) -> list[pb.HostReport]:
         """Wait until every host is there and runs nothing, or one has been told to stop."""
@@ -109,6 +126,7 @@ class Supervisor:
             lease_seconds=settings.lease_seconds,
             checkpoint_seconds=settings.checkpoint_seconds,
             keep_checkpoints=settings.keep_checkpoints,
+            profile=settings.profile,
             tls=bool(settings.credentials.tls),
             token_file=str(settings.credentials.token_file)
             if settings.credentials_dir
@@ -128,6 +146,8 @@ class Supervisor:
         folder.write_control(control)
         if not failed:
             say(f"starting {trainers} trainers and {pservers} servers in {folder.path}")
+        for reminder in reminders(read_orders(folder)):
+            say(reminder)
         return control
 
     def _runs(self, hosts: list[pb.HostReport], control: Control) -> dict[int, pb.Orders.Run]:

@@ -1,6 +1,8 @@
 """Admin answers as text for people."""
 
+import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
@@ -8,37 +10,98 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+Answer = dict[str, Any]
+_HEADINGS = "data", "compute", "network", "waiting"
 
-def status(answer: dict[str, Any]) -> str:
-    lines = [f"{answer['state']}, step {answer['step']}, generation {answer['generation']}"]
-    if answer["failure"]:
-        lines.append(answer["failure"])
-    elif answer["waiting_for"]:
-        awaited = ", ".join(map(str, answer["waiting_for"]))
-        lines.append(f"waiting for trainer {awaited} in {answer['call'] or 'its script'}")
-    return "\n".join(
+
+def shown(query: str, answer: Any) -> str:
+    """A query with no form of its own gets one that follows from the shape of its answer."""
+    if query in _FORMS:
+        return _FORMS[query](answer)
+    if isinstance(answer, dict):
+        return "\n".join(f"{key}: {_cell(value)}" for key, value in answer.items())
+    if isinstance(answer, list) and all(isinstance(row, dict) for row in answer):
+        keys = list(dict.fromkeys(key for row in answer for key in row))
+        return _table(keys, [[row.get(key) for key in keys] for row in answer]) or "none"
+    return answer if isinstance(answer, str) else json.dumps(answer)
+
+
+def summary(status: Answer) -> str:
+    figures = {
+        "epoch": "epoch {}",
+        "loss": "loss {}",
+        "learning_rate": "learning rate {}",
+        "samples_per_second": "{} samples/s",
+    }
+    known = [form.format(_cell(status[k])) for k, form in figures.items() if status[k] is not None]
+    step, when = status["checkpoint_step"], status["checkpoint_time"]
+    saved = "no checkpoint yet" if step is None else f"last checkpoint at step {step:,}"
+    lines = [
+        ", ".join([status["state"], f"step {status['step']:,}", *known]),
+        f"{saved}{f' ({when})' if when else ''}, "
+        f"restarts {status['restarts']}, skipped steps {status['skipped_steps']:,}",
+    ]
+    if status["failure"]:
+        lines.append(status["failure"])
+    elif stall := status["stall"]:
+        awaited, call = ", ".join(stall["waiting_for"]), status["call"]
+        lines.append(
+            f"waiting for {awaited} since {stall['since']} ({stall['seconds']:,.0f} s)"
+            + (f", in {call}" if call else "")
+        )
+    return "\n".join(lines)
+
+
+def processes(status: Answer) -> str:
+    rows = [
         [
-            *lines,
-            _table(["trainer", "state"], [[t["rank"], t["state"]] for t in answer["trainers"]]),
+            *(f"{role} {p['rank']}", p["state"], p["host"], str(p["pid"] or "-")),
+            p["memory"] and decimal(p["memory"]),
+            *(p["split"] and f"{p['split'][heading]:.0%}" for heading in _HEADINGS),
         ]
-    )
+        for role in ("trainer", "pserver")
+        for p in status[f"{role}s"]
+    ]
+    return _table(["process", "state", "host", "pid", "memory", *_HEADINGS], rows)
 
 
-def params(answer: list[dict[str, Any]]) -> str:
+def params(answer: list[Answer]) -> str:
     if not answer:
         return "no trainer has brought a model yet"
-    rows, held = [], Counter[int]()
-    for parameter in answer:
-        for k, shard in enumerate(parameter["shards"]):
-            start, stop, step = shard["rows"]
-            span = f"{start}:{stop}" + (f":{step}" if step > 1 else "")
-            named = ["", ""] if k else [parameter["name"], parameter["shape"]]
-            rows.append([*named, shard["server"], span, decimal(shard["bytes"])])
-            held[shard["server"]] += shard["bytes"]
+    held = Counter[int]()
+    for shard in (shard for parameter in answer for shard in parameter["shards"]):
+        held[shard["server"]] += shard["bytes"]
     totals = ", ".join(
         f"server {server} holds {decimal(size)}" for server, size in sorted(held.items())
     )
-    return f"{_table(['parameter', 'shape', 'server', 'rows', 'size'], rows)}\n{totals}"
+    return f"{_placement(answer)}\n{totals}"
+
+
+def plan(answer: Answer) -> str:
+    parts, step = ["weights", "optimizer", "gradients", "bytes"], answer["step"]
+    memory = [[s["rank"], *(decimal(s[part]) for part in parts)] for s in answer["pservers"]]
+    traffic = [
+        f"In each step, each trainer pulls {decimal(step['pulled'])} "
+        f"and pushes {decimal(step['pushed'])}",
+        *(
+            f"  and moves {decimal(size)} for each distinct row of {name} in its batch"
+            for name, size in step["per_row"].items()
+        ),
+    ]
+    servers = _table(["server", *parts[:-1], "in all"], memory)
+    return "\n\n".join([_placement(answer["parameters"]), servers, "\n".join(traffic)])
+
+
+def stacks(answer: list[Answer]) -> str:
+    return "\n\n".join(
+        f"{p['role']} {p['rank']}" + (f":\n{p['stacks']}" if p["stacks"] else f": {p['problem']}")
+        for p in answer
+    )
+
+
+def stopped(answer: Answer) -> str:
+    saved = "nothing" if answer["checkpoint_step"] is None else f"step {answer['checkpoint_step']}"
+    return f"stopping at step {answer['step']}; {saved} is saved"
 
 
 def checkpoints(entries: list[dict[str, Any]]) -> str:
@@ -61,11 +124,42 @@ def checkpoints(entries: list[dict[str, Any]]) -> str:
     return "\n\n".join(parts)
 
 
+_FORMS: dict[str, Callable[[Any], str]] = {
+    "status": lambda answer: f"{summary(answer)}\n\n{processes(answer)}",
+    "params": params,
+    "stacks": stacks,
+    "checkpoint": "step {step} is saved in {path}".format_map,
+    "pause": "paused at step {step}".format_map,
+    "resume": "going on from step {step}".format_map,
+    "set_lr": "from step {step} the learning rate is {learning_rate:g}".format_map,
+    "reset_lr": "from step {step} the learning rate is the script's".format_map,
+    "stop": stopped,
+}
+
+
+def _placement(parameters: list[Answer]) -> str:
+    rows, norms = [], ["norm"] * any(p.get("norm") is not None for p in parameters)
+    for parameter in parameters:
+        named = [parameter[key] for key in ("name", "shape", *norms)]
+        for shard in parameter["shards"]:
+            start, stop, step = shard["rows"]
+            span = f"{start}:{stop}" + (f":{step}" if step > 1 else "")
+            rows.append([*named, shard["server"], span, decimal(shard["bytes"])])
+            named = [""] * len(named)
+    return _table(["parameter", "shape", *norms, "server", "rows", "size"], rows)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
 def _table(headings: list[str], rows: list[list[Any]]) -> str:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))  # Text, so that a name is never markup.
+        table.add_row(*(Text(_cell(cell)) for cell in row))  # Text, so that a name is never markup.
     console = Console(width=1000)
     with console.capture() as captured:
         console.print(table)
-    return captured.get().rstrip()
+    return "\n".join(line.rstrip() for line in captured.get().splitlines()).rstrip()

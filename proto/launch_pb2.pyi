@@ -82,6 +82,7 @@ class Process(google.protobuf.message.Message):
     EXIT_CODE_FIELD_NUMBER: builtins.int
     STOPPED_SECONDS_FIELD_NUMBER: builtins.int
     LOG_START_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
     role: builtins.str
     rank: builtins.int
     pid: builtins.int
@@ -91,6 +92,8 @@ class Process(google.protobuf.message.Message):
     """How long it has been suspended."""
     log_start: builtins.int
     """Where its output begins in its log."""
+    memory: builtins.int
+    """Its resident bytes."""
     def __init__(
         self,
         *,
@@ -100,9 +103,10 @@ class Process(google.protobuf.message.Message):
         exit_code: builtins.int | None = ...,
         stopped_seconds: builtins.float = ...,
         log_start: builtins.int = ...,
+        memory: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "log_start", b"log_start", "pid", b"pid", "rank", b"rank", "role", b"role", "stopped_seconds", b"stopped_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "log_start", b"log_start", "memory", b"memory", "pid", b"pid", "rank", b"rank", "role", b"role", "stopped_seconds", b"stopped_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Process = Process

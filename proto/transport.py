@@ -30,6 +30,10 @@ _CHANNEL = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _SERVER = [("grpc.so_reuseport", 0)]  # Or a second server would share the port.
+_HANDLERS: dict[bool, Callable[..., Any]] = {  # By whether the answer is a stream.
+    False: grpc.unary_unary_rpc_method_handler,
+    True: grpc.unary_stream_rpc_method_handler,
+}
 
 
 class Credentials(Protocol):
@@ -69,11 +73,13 @@ def start_server(
     credentials: Credentials,
     lease: float,
     handlers: Iterable[grpc.GenericRpcHandler],
+    add_services: Callable[[grpc.Server], None] = lambda server: None,
 ) -> tuple[grpc.Server, str]:
     """The running server, and its endpoint with the port that it got if it asked for 0."""
     # Each trainer's stream holds a thread for life. Threads are made only as they are needed.
     threads, options = ThreadPoolExecutor(1 << 16), [*_common(lease), *_SERVER]
     server = grpc.server(threads, list(handlers), [_RequireToken(credentials)], options)
+    add_services(server)
     host, port = parsed(endpoint)
     # A host's name often means loopback to the host itself, so a name gets every interface.
     address = joined(host if is_numeric(host) else "::", port)
@@ -95,7 +101,7 @@ def unary_service(
     service: ServiceDescriptor, answers: Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]
 ) -> grpc.GenericRpcHandler:
     handlers: dict[str, Any] = {
-        method.name: grpc.unary_unary_rpc_method_handler(
+        method.name: _HANDLERS[method.server_streaming](
             answers[method.name],
             GetMessageClass(method.input_type).FromString,
             GetMessageClass(method.output_type).SerializeToString,
@@ -107,7 +113,7 @@ def unary_service(
 
 def unary_method(channel: grpc.Channel, service: ServiceDescriptor, name: str) -> Any:
     method = service.methods_by_name[name]
-    return channel.unary_unary(
+    return (channel.unary_stream if method.server_streaming else channel.unary_unary)(
         f"/{service.full_name}/{name}",
         GetMessageClass(method.input_type).SerializeToString,
         GetMessageClass(method.output_type).FromString,

@@ -1,111 +1,162 @@
-"""The admin service. Queries take no session's lock, so a step never holds them up."""
+"""All that an operator can ask of a running job. To add a query, add a function here.
 
-from __future__ import annotations
+Those that only look take no session's lock, so a step never holds them up.
+"""
 
-import time
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Annotated, Any
 
-import grpc
-
-from headrace.core import rpc
 from headrace.core.errors import JobError
-from headrace.proto import admin_pb2 as pb
-from headrace.pserver.models import Model
-from headrace.pserver.rounds import Failure
+from headrace.proto.admin_pb2 import Rectangle
+from headrace.pserver.queries import query
 
 if TYPE_CHECKING:
+    from headrace.pserver.coordinator import Coordinator
+    from headrace.pserver.models import Model
     from headrace.pserver.server import Server
 
-
-def admin_service(server: Server) -> grpc.GenericRpcHandler:
-    answers: dict[str, Callable[[Server, Any], Any]] = {
-        "Status": _status,
-        "Params": _params,
-        "TrainerExited": _trainer_exited,
-        "Abandon": _abandon,
-        "Checkpoint": _checkpoint,
-    }
-    return rpc.service(
-        pb.DESCRIPTOR.services_by_name["Supervision"],
-        {name: partial(answer, server) for name, answer in answers.items()},
-    )
+Answer = dict[str, Any]
 
 
-def _current(server: Server) -> Model | None:
-    """The model that matters most: one that has lost a process, or else the one in training."""
-
-    def urgency(model: Model) -> tuple[bool, bool, float]:
-        session = model.session
-        failure = session.rounds.failure
-        return bool(failure and failure.recoverable), not session.has_ended, session.last_round
-
-    return max(server.models.values(), key=urgency, default=None)
+@query()
+def status(server: "Server") -> Answer:
+    """How far the job has come, how each process is doing, and for whom it waits."""
+    return server.monitor.status()
 
 
-def _status(server: Server, request: object = None) -> pb.StatusReply:
-    control, model = server.control, _current(server)
-    reply = pb.StatusReply(
-        generation=control.generation, restarts=control.restarts, server=server.index
-    )
-    if model is None:
-        reply.state, reply.idle_seconds = "starting", time.monotonic() - server.started
-        for trainer in range(control.trainers):
-            reply.trainers.append("finished" if trainer in server.exited else "starting")
-            reply.waiting_for.extend([] if trainer in server.exited else [trainer])
-        return reply
-
-    session, rounds = model.session, model.session.rounds
-    reply.state = "finished" if rounds.finished else "training"
-    reply.step, reply.call = session.shard.step, str(rounds.call or "")
-    reply.trainers.extend(map(rounds.state_of, range(rounds.trainers)))
-    reply.waiting_for.extend(rounds.waiting_for())
-    reply.idle_seconds = time.monotonic() - session.last_round
-    reply.skipped_steps = session.journal.tally.skipped if session.journal else 0
-    if model.keeper and model.keeper.saved_step is not None:
-        reply.checkpoint_step = model.keeper.saved_step
-    if failure := rounds.failure:
-        reply.state, reply.failure, reply.recoverable = (
-            "failed",
-            failure.reason,
-            failure.recoverable,
-        )
-        if failure.culprit is not None:
-            reply.culprit = failure.culprit
-    return reply
+@query()
+def losses(server: "Server") -> list[Answer]:
+    """The loss over the whole job, at up to 1,000 of its steps."""
+    log = _model(server).log
+    return [{"step": step, "loss": loss} for step, loss in (log.curve[:] if log else ())]
 
 
-def _params(server: Server, request: object) -> pb.ParamsReply:
-    reply, model = pb.ParamsReply(), _current(server)
-    placements = model.session.shard.plan.placements.values() if model else ()
-    for p in (placement for placement in placements if placement.is_parameter):
-        entry = reply.parameters.add(name=p.name, shape=p.shape, dtype=p.dtype, table=p.is_table)
-        for holder, rows in p.rows.items():
-            size = len(rows) * p.row_bytes
-            entry.shards.add(
-                server=holder, start=rows.start, stop=rows.stop, step=rows.step, bytes=size
-            )
-    return reply
+@query(slow=True)
+def params(
+    server: "Server", *, norms: Annotated[bool, "The norms, which read every weight."] = True
+) -> list[Answer]:
+    """The parameters in the order of their creation: their norms, and who holds which rows."""
+    if not (model := server.current_model()):
+        return []
+    squares = {}
+    if norms and server.coordinator:
+        described = server.coordinator.describe(model, server.monitor.answering(), squares=True)
+        squares = {k: dict(reply.squares) for k, reply in described.items()}
+    placements = model.session.shard.plan.placements.values()
+    answer = [placement.described() for placement in placements if placement.is_parameter]
+    for entry in answer:
+        parts = [squares.get(s["server"], {}).get(entry["name"]) for s in entry["shards"]]
+        known = [part for part in parts if part is not None]
+        entry["norm"] = sum(known) ** 0.5 if known == parts else None
+        for shard, part in zip(entry["shards"], parts, strict=True):
+            shard["norm"] = part and part**0.5
+    return answer
 
 
-def _trainer_exited(server: Server, request: pb.TrainerExitedRequest) -> pb.StatusReply:
-    if request.trainer < server.control.trainers:
-        server.trainer_exited(request.trainer)
-    return _status(server)
+@query(slow=True, streams=Rectangle.DESCRIPTOR)
+def get(
+    server: "Server",
+    name: Annotated[str, "A parameter, or a tensor of the optimizer's state."],
+    *,
+    rows: Annotated[list[int], "Only these."] = (),  # type: ignore[assignment]
+) -> Iterator[Rectangle]:
+    """A tensor's values, with every shard at one step."""
+    coordinator, model = _coordinator(server), _model(server)
+    tensors = {tensor.name: tensor for tensor in model.description.tensors}
+    if name not in tensors:
+        raise JobError(f"the job has no tensor {name!r:.200}; {_hint(name, list(tensors))}")
+    height, *row_shape = tensors[name].shape
+    if (stray := next((row for row in rows if not 0 <= row < height), None)) is not None:
+        raise JobError(f"{name!r} has no row {stray}: its rows are 0 to {height - 1}")
+    step, rectangles = coordinator.read(model, name, rows)
+    yield Rectangle(dtype=tensors[name].dtype, shape=[len(rows) or height, *row_shape], step=step)
+    yield from rectangles
 
 
-def _abandon(server: Server, request: pb.AbandonRequest) -> pb.StatusReply:
-    model = server.models.get(request.model)
-    if model and request.generation == server.control.generation:
-        reason = f"trainer {request.trainer} stopped: {request.reason:.1000}"
-        model.session.fail(Failure(reason, request.trainer))
-    return _status(server)
+@query()
+def program(
+    server: "Server", *, pserver: Annotated[int, "That of this server, not the trainers'."] = -1
+) -> str:
+    """The program that the trainers run, or that a server does."""
+    model = _model(server)
+    if pserver == server.index:
+        return str(model.session.shard.program)
+    coordinator, servers = _coordinator(server), server.control.pservers
+    if pserver == -1:
+        return coordinator.trainer_program(model)
+    if not 0 <= pserver < servers:
+        raise JobError(f"the job has no server {pserver}: its servers are 0 to {servers - 1}")
+    if text := coordinator.describe(model, [pserver], program=True).get(pserver):
+        return str(text.program)
+    raise JobError(f"server {pserver} does not answer, or has no model yet")
 
 
-def _checkpoint(server: Server, request: pb.CheckpointRequest) -> pb.CheckpointReply:
-    if server.coordinator is None:
-        raise JobError("only server 0 of a launched job makes checkpoints")
-    server.coordinator.checkpoint(request.halt)
-    model = _current(server)
-    return pb.CheckpointReply(step=model.keeper.saved_step if model and model.keeper else None)
+@query(slow=True)
+def stacks(server: "Server") -> list[Answer]:
+    """The Python stacks of every thread of every process."""
+    return server.monitor.stacks(_coordinator(server).folder)
+
+
+@query(slow=True)
+def checkpoint(server: "Server") -> Answer:
+    """Save now. It answers once the checkpoint is whole."""
+    coordinator, model = _coordinator(server), _model(server)
+    if not model.keeper:
+        raise JobError("the job keeps no checkpoints: it was launched with --keep-checkpoints 0")
+    coordinator.checkpoint(halt=False)
+    if not (saved := model.keeper.store.whole()):
+        raise JobError("there is nothing to save: the job has yet to take its first step")
+    return {"step": model.keeper.saved_step, "path": str(saved[-1])}
+
+
+@query(slow=True)
+def pause(server: "Server") -> Answer:
+    """Take no more steps until `resume`, not even after a restart."""
+    return {"step": _coordinator(server).set_paused(True)}
+
+
+@query(slow=True)
+def resume(server: "Server") -> Answer:
+    """Go on after `pause`."""
+    return {"step": _coordinator(server).set_paused(False)}
+
+
+@query(slow=True)
+def set_lr(server: "Server", rate: Annotated[float, "0 stops the weights."]) -> Answer:
+    """Use this learning rate in place of the script's, on every shard from the same step."""
+    if not 0 <= rate < math.inf:
+        raise JobError(f"the learning rate must be finite and not negative, not {rate}")
+    return {"step": _coordinator(server).set_rate(_model(server), rate), "learning_rate": rate}
+
+
+@query(slow=True)
+def reset_lr(server: "Server") -> Answer:
+    """Go back to the script's learning rate, or to where its schedule has come to."""
+    return {"step": _coordinator(server).set_rate(_model(server), None)}
+
+
+@query(slow=True)
+def stop(server: "Server") -> Answer:
+    """Save, and end the job with exit code 0. Launching it again goes on from there."""
+    step, model = _coordinator(server).stop(), server.current_model()
+    saved = model.keeper.saved_step if model and model.keeper else None
+    return {"step": step, "checkpoint_step": saved}
+
+
+def _model(server: "Server") -> "Model":
+    if model := server.current_model():
+        return model
+    raise JobError("the job is still starting: no trainer has brought a model yet")
+
+
+def _coordinator(server: "Server") -> "Coordinator":
+    if server.coordinator:
+        return server.coordinator
+    raise JobError("only server 0 of a job that `headrace launch` started can do that")
+
+
+def _hint(name: str, known: Sequence[str]) -> str:
+    close = get_close_matches(name[:200], known, 1)
+    return f"did you mean {close[0]!r}?" if close else "`params` lists the parameters"

@@ -10,24 +10,28 @@ from typing import Any
 
 import grpc
 
-from headrace.core import rpc
+from headrace.core import rpc, tracing
 from headrace.core.checkpoint.journal import Journal
 from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.job import Control, JobFolder, own_control
+from headrace.core.orders import read_orders
 from headrace.core.scope import Scope
 from headrace.proto import journal_pb2, sums_pb2, transport
 from headrace.proto.frames import Message, ProtocolError, read_message
-from headrace.pserver.admin import admin_service
+from headrace.proto.orders_pb2 import Standing
+from headrace.pserver.acting import SHARDS, shard_answers
 from headrace.pserver.admission import MOST_JOIN_BYTES
-from headrace.pserver.coordinator import SHARDS, Coordinator, shard_answers
+from headrace.pserver.coordinator import Coordinator
 from headrace.pserver.models import Model, set_up
+from headrace.pserver.monitor import Monitor
 from headrace.pserver.rounds import Failure
 from headrace.pserver.session import Session
 from headrace.pserver.shard import Shard
 from headrace.pserver.stream import Stream
 from headrace.pserver.sums import SUMS, ShardSums
+from headrace.pserver.supervision import add_services
 
 _SECONDS_TO_HALT = 3
 
@@ -38,9 +42,11 @@ class Server:
     """It is generic: its programs arrive with the first trainer, and it imports no user code."""
 
     def __init__(self, index: int, control: Control, folder: JobFolder | None = None) -> None:
-        self.index, self.control, self.started = index, control, time.monotonic()
+        self.index, self.control, self.endpoint = index, control, ""
         self.models: dict[int, Model] = {}  # Replaced and never changed, so readers need no lock.
         self.exited: set[int] = set()
+        self.orders = read_orders(folder) if folder else Standing()
+        self.monitor = Monitor(self)
         self.coordinator = Coordinator(self, folder) if folder and index == 0 else None
         self._folder = folder
         self._lock = threading.Lock()
@@ -48,6 +54,27 @@ class Server:
 
     def all_models(self) -> list[tuple[int, Model]]:
         return sorted(self.models.items())
+
+    def current_model(self) -> Model | None:
+        """The one that matters most: one that has lost a process, or else the one in training."""
+
+        def urgency(model: Model) -> tuple[bool, bool, float]:
+            session = model.session
+            failure = session.rounds.failure
+            return bool(failure and failure.recoverable), not session.has_ended, session.last_round
+
+        return max(self.models.values(), key=urgency, default=None)
+
+    def obey(self, orders: Standing) -> list[Model]:
+        """They hold for the live models, which it returns, and for those that are yet to come."""
+        with self._lock:
+            self.orders = orders
+            live = [model for model in self.models.values() if not model.retired]
+            for model in sorted(live, key=lambda model: model.session.last_round):
+                model.session.shard.override.follow(orders, model.number)
+                if not orders.paused:
+                    model.session.release()
+        return live
 
     def start(self, endpoint: str, credentials: Credentials) -> str:
         """Returns the endpoint that it listens on."""
@@ -57,12 +84,13 @@ class Server:
             grpc.method_handlers_generic_handler(service, exchange),
             rpc.service(SHARDS, shard_answers(self)),
             rpc.service(SUMS, {"Fetch": self._offer}),
-            admin_service(self),
         ]
         lease = self.control.lease_seconds
-        self._grpc, endpoint = transport.start_server(endpoint, credentials, lease, handlers)
-        log.info("server %d is listening on %s", self.index, endpoint)
-        return endpoint
+        self._grpc, self.endpoint = transport.start_server(
+            endpoint, credentials, lease, handlers, partial(add_services, self)
+        )
+        log.info("server %d is listening on %s", self.index, self.endpoint)
+        return self.endpoint
 
     def stop(self) -> None:
         self._grpc.stop(grace=1).wait()
@@ -153,6 +181,9 @@ class Server:
         locate = partial(self._folder.endpoint, generation=self.control.generation)
         self.link_shards(hello.header.join.model, model, locate, self._folder.credentials)
         with self._lock:
+            model.session.shard.override.follow(self.orders, model.number)
+            if self.orders.paused:
+                model.session.hold()
             for trainer in self.exited:
                 model.session.leave(trainer)
             live = {k: m for k, m in self.models.items() if not (m.retired and m.session.is_over)}
@@ -164,6 +195,8 @@ def serve_job(folder: JobFolder, rank: int, listen: str) -> None:
     """Serve until killed. A scheduler sends SIGTERM to every process at once, so after that the
     launcher is given time to have a checkpoint made."""
     server, terminated = Server(rank, own_control(folder), folder), threading.Event()
+    if server.control.profile:
+        tracing.start(folder.traces, "pserver", rank)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     folder.announce(rank, server.control.generation, server.start(listen, folder.credentials))

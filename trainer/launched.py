@@ -9,10 +9,12 @@ from typing import NoReturn
 
 import numpy as np
 
+from headrace.core import tracing
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.store import Store
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.executor import Feed
+from headrace.core.files import write_whole
 from headrace.core.ir.program import Program
 from headrace.core.job import JOB_DIR, RANK, RESTART_ME, Control, JobFolder, own_control
 from headrace.core.notices import say
@@ -38,6 +40,8 @@ class LaunchedGroup(Group):
         self.rank, self.size = int(os.environ[RANK]), control.trainers
         self.job_dir, self.recovering = folder.path, control.recovering
         self._bad_batches = BadBatches(folder.path, self.rank)
+        if control.profile:
+            tracing.start(folder.traces, "trainer", self.rank)
 
         store, manifest = (
             Store(folder.checkpoints(model)),
@@ -51,6 +55,8 @@ class LaunchedGroup(Group):
         plan, servers = place(task.program, control.pservers), range(control.pservers)
         program = trainer_program(task.program, plan, self.size)
         programs = [server_program(task.program, plan, server, self.size) for server in servers]
+        if self.rank == 0:
+            write_whole(folder.program_file(model), str(program))
         connections = [
             Connection(k, _endpoint(folder, k, control), folder.credentials, control, self.rank)
             for k in servers

@@ -16,6 +16,15 @@ from headrace.core.scope import Scope
 from headrace.proto.checkpoint_pb2 import Manifest, Model
 from headrace.trainer.start import WarmStart
 
+PLANNER = "planner"  # The role in which `headrace plan` runs a script.
+
+
+class Planned(BaseException):
+    """It ends the script of `headrace plan` at its first Trainer."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
 
 @dataclass(frozen=True)
 class Task:

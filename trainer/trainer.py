@@ -43,7 +43,7 @@ from headrace.trainer.peers import Peers
 from headrace.trainer.samples import batches_of, check_positive, mapped
 from headrace.trainer.sources import Batches, Source
 from headrace.trainer.start import WarmStart
-from headrace.trainer.task import Task, training_program
+from headrace.trainer.task import PLANNER, Planned, Task, training_program
 from headrace.trainer.weights import KeptWeights, stored, trained
 
 Metrics = Mapping[str, Metric | Variable]
@@ -323,6 +323,8 @@ class Trainer:
 
 
 def _join(task: Task, job_dir: Path | None) -> Group:
+    if os.environ.get(ROLE) == PLANNER:
+        raise Planned(task.program)
     if os.environ.get(ROLE) != "trainer":
         return LocalGroup(task, job_dir)
     from headrace.trainer.launched import LaunchedGroup  # Local mode never imports gRPC.

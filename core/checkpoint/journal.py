@@ -5,6 +5,7 @@ starts again can be given the results of the calls that those weights already re
 """
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from headrace.core.errors import JobError
 from headrace.proto import journal_pb2 as pb
@@ -16,9 +17,18 @@ _SAME_DATA = (
 )
 
 
+class Watcher(Protocol):
+    """It hears of each entry just after it is made."""
+
+    def stepped(self, shares: Mapping[int, pb.Share], skipped: bool) -> None: ...
+
+    def noted(self, call: pb.Call, note: str, finished: bool) -> None: ...
+
+
 class Journal:
     def __init__(self, message: pb.Journal) -> None:
         self.message = message
+        self.watcher: Watcher | None = None
         self.entries = 0  # How many times it has been added to,
         self.changed = False  # and whether by anything that changes the weights.
 
@@ -62,6 +72,8 @@ class Journal:
         record.changed_weights = self.changed = True
         self.message.skipped_in_a_row = self.message.skipped_in_a_row + 1 if blame else 0
         self.entries += 1
+        if self.watcher:
+            self.watcher.stepped(shares, bool(blame))
         if self.diverged:
             raise JobError(
                 f"{MOST_SKIPPED_IN_A_ROW} steps in a row were skipped, so training stops; check "
@@ -73,6 +85,8 @@ class Journal:
         record.note, record.finished = note, finished
         record.tally.CopyFrom(_emptied(record.tally))
         self.entries += 1
+        if self.watcher:
+            self.watcher.noted(call, note, finished)
 
     def add_assignment(self, call: pb.Call) -> None:
         """It is a call of its own, or part of one whose note must stay."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,16 @@ class Placement:
     @property
     def row_bytes(self) -> int:
         return self.width * np.dtype(self.dtype).itemsize
+
+    def described(self) -> dict[str, Any]:
+        """For `--json`. A shard's rows are `range(*rows)`."""
+        shards = [
+            {"server": server, "rows": [r.start, r.stop, r.step], "bytes": len(r) * self.row_bytes}
+            for server, r in self.rows.items()
+        ]
+        about = {"name": self.name, "shape": list(self.shape), "dtype": self.dtype}
+        size = self.shape[0] * self.row_bytes
+        return about | {"table": self.is_table, "bytes": size, "shards": shards}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from headrace.core.scope import Scope, global_scope, scope_guard
 from headrace.core.stacks import offer_stacks
 from headrace.core.tensors import LoDTensor, SelectedRows, create_lod_tensor
 from headrace.core.transpiler.api import DistributeTranspiler, DistributeTranspilerConfig
+from headrace.deploy.admin import Admin
 from headrace.deploy.executor import Executor
 from headrace.trainer import callbacks, io, metrics
 from headrace.trainer.batches import load_batch
@@ -46,6 +47,7 @@ else:
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "Admin",
     "AttrType",
     "Block",
     "CPUPlace",

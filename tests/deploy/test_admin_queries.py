@@ -32,7 +32,7 @@ def job(tmp_path_factory):
     """Trainer 0 has made its fourth step, and waits for trainer 1 to make its own."""
     with Job(tmp_path_factory.mktemp("admin"), SCRIPT, trainers=2, pservers=3) as job:
         job.reach("late")
-        until(lambda: job.step() == 3 and job.admin("status")["waiting_for"] == [1])
+        until(lambda: job.step() == 3 and job.admin("status")["stall"])
         yield job
         job.resume("late")
         assert job.wait().code == 0, job.stderr

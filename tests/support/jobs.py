@@ -20,6 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from headrace import Admin, JobError
+
 PATIENCE_SECONDS = 240  # Only a hang takes this long, even on a busy machine with no kernel cache.
 _FOLDER = "TEST_JOB_FOLDER"
 
@@ -143,7 +145,9 @@ class Job:
     def step(self):
         """-1 while no server answers."""
         assert self.code is None, self.stderr
-        return (self.admin("status") or {"step": -1})["step"]
+        with suppress(JobError):
+            return Admin(self.job_dir).status()["step"]
+        return -1
 
     def processes(self):
         """The launcher's living descendants. They stay in its session even when it has died."""
