@@ -168,10 +168,16 @@ class AbandonRequest(google.protobuf.message.Message):
     TRAINER_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    PATIENCE_FIELD_NUMBER: builtins.int
     model: builtins.int
     trainer: builtins.int
     reason: builtins.str
     generation: builtins.int
+    step: builtins.int
+    """This call may overtake the steps that lead there,"""
+    patience: builtins.float
+    """so they get this many seconds."""
     def __init__(
         self,
         *,
@@ -179,8 +185,10 @@ class AbandonRequest(google.protobuf.message.Message):
         trainer: builtins.int = ...,
         reason: builtins.str = ...,
         generation: builtins.int = ...,
+        step: builtins.int = ...,
+        patience: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "model", b"model", "reason", b"reason", "trainer", b"trainer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "model", b"model", "patience", b"patience", "reason", b"reason", "step", b"step", "trainer", b"trainer"]) -> None: ...
 
 global___AbandonRequest = AbandonRequest
 

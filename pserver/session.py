@@ -131,13 +131,19 @@ class Session:
             finally:
                 self._finish(self.rounds.allow(version if keep_holding else None))
 
+    def wait_for_step(self, step: int, seconds: float) -> None:
+        with self._changed:
+            self._wait(lambda: self.shard.step >= step, seconds if 0 < seconds < 60 else 0)
+
     def wait_until_over(self) -> None:
         with self._changed:
             self._wait(lambda: self.is_over)
             self._raise_failure()
 
-    def _wait(self, condition: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self.rounds.failure or (not self._stepping and condition()))
+    def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
+        self._changed.wait_for(
+            lambda: self.rounds.failure or (not self._stepping and condition()), seconds
+        )
 
     def _raise_failure(self) -> None:
         if failure := self.rounds.failure:

@@ -57,6 +57,7 @@ def _abandon(server: Server, request: pb.AbandonRequest) -> pb.StatusReply:
     model = server.models.get(request.model)
     if model and request.generation == server.control.generation:
         reason = f"trainer {request.trainer} stopped: {request.reason:.1000}"
+        model.session.wait_for_step(request.step, request.patience)
         model.session.fail(Failure(reason, request.trainer))
     return server.monitor.brief()
 

@@ -1,5 +1,6 @@
 """The trainer's side of the protocol: whole parameters in and out, shards on the wire."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -133,12 +134,14 @@ class Client:
             self._send_all(pb.Frame(leave=pb.Leave(exiting=exiting)))
             self._await_all()
 
-    def abandon(self, reason: str) -> None:
-        """End the training for every trainer."""
+    def abandon(self, reason: str, patience: float = 0) -> None:
+        """End the training for every trainer. The last step gets `patience` seconds to reach all
+        servers, since shards that stop at different steps cannot be saved."""
         if not self._broken:
-            self._broken = reason
+            self._broken, deadline = reason, time.monotonic() + patience
             for connection in () if self._left else self._connections:
-                connection.abandon(self._model, reason)
+                seconds = max(deadline - time.monotonic(), 0)
+                connection.abandon(self._model, reason, self.step, seconds)
             self.disconnect()
 
     def read(self, name: str, rows: range | Index | None = None) -> HostArray:

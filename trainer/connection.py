@@ -69,17 +69,19 @@ class Connection:
             raise as_job_error(error, self._name) from None
         raise PeerLost(f"{self._name} ended the stream")
 
-    def abandon(self, model: int, reason: str) -> None:
+    def abandon(self, model: int, reason: str, step: int, patience: float) -> None:
         """Say why the stream is about to close, or the job would take it for a crash."""
         request = admin_pb2.AbandonRequest(
             model=model,
             trainer=self._trainer,
             generation=self._control.generation,
             reason=reason[:1000].encode(errors="replace").decode(),
+            step=step,
+            patience=patience,
         )
         with suppress(grpc.RpcError):
             call = transport.unary_method(self._channel, _SUPERVISION, "Abandon")
-            call(request, self._control.lease_seconds, self._metadata)
+            call(request, patience + self._control.lease_seconds, self._metadata)
 
     def close(self) -> None:
         self._outbox.put(None)

@@ -30,6 +30,7 @@ from headrace.trainer.group import Group
 from headrace.trainer.start import choose_start
 from headrace.trainer.task import Task
 
+_LAST_STEP_SECONDS = 3
 _models = itertools.count()
 
 
@@ -116,7 +117,7 @@ class LaunchedGroup(Group):
 
     def close(self, error: BaseException | None = None) -> None:
         if error:
-            self._client.abandon(f"its script raised {error!r}")
+            self._client.abandon(f"its script raised {error!r}", _LAST_STEP_SECONDS)
         self._client.leave()
         self._pass_on(self._client.tally)
 
