@@ -35,10 +35,14 @@ class Credentials:
 
     def create(self) -> None:
         """Make whichever files are missing. Processes that do so at once agree on them."""
-        self.token_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_once(self.token_file, secrets.token_hex(32), synced=True)
-        if self.tls is not False and not self.token_file.with_name("tls.crt").exists():
-            _create_certificate(self.token_file.parent)
+        folder = self.token_file.parent
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_once(self.token_file, secrets.token_hex(32), synced=True)
+            if self.tls is not False and not (folder / "tls.crt").exists():
+                _create_certificate(folder)
+        except OSError as error:
+            raise JobError(f"cannot write credentials in {folder}: {error.strerror}") from None
 
 
 def user_credentials() -> Credentials:

@@ -61,7 +61,8 @@ class JobFolder:
             ) from None
 
     def write_control(self, control: Control) -> None:
-        write_whole(self.path / "job.json", json.dumps(asdict(control), indent=2), synced=True)
+        with self.writing():
+            write_whole(self.path / "job.json", json.dumps(asdict(control), indent=2), synced=True)
 
     def log_file(self, role: str, rank: int) -> Path:
         return self.path / "logs" / f"{role}-{rank}.log"
@@ -87,7 +88,8 @@ class JobFolder:
         return sorted(found, key=lambda path: (len(path.name), path.name))
 
     def announce(self, server: int, generation: int, endpoint: str) -> None:
-        write_whole(self._announcement(server, generation), endpoint)
+        with self.writing():
+            write_whole(self._announcement(server, generation), endpoint)
 
     def endpoint(self, server: int, generation: int) -> str | None:
         """None until that server is listening."""
@@ -102,13 +104,9 @@ class JobFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder, and keep any other job out of it."""
-        try:
+        with self.writing():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = (self.path / "lock").open("w")
-        except OSError as error:
-            raise JobError(
-                f"cannot write to the job folder {self.path}: {error.strerror}"
-            ) from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -118,6 +116,15 @@ class JobFolder:
                     "or use another folder"
                 ) from None
             yield
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JobError(
+                f"cannot write to the job folder {self.path}: {error.strerror}"
+            ) from None
 
     def _announcement(self, server: int, generation: int) -> Path:
         return self.path / f"pserver-{server}.generation-{generation}.endpoint"

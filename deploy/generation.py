@@ -68,6 +68,8 @@ class Generation:
                 if ending := self._poll_servers():
                     break
             self._roll.wait(0.2)
+        if ending.recoverable:
+            self._status(0)  # For `step`, which may be a second old.
         return ending
 
     def save(self) -> int | None:

@@ -59,7 +59,7 @@ class Supervisor:
                 used = f"the job has used its {restarts} restarts (--max-restarts)"
                 return ending.code, f"{ending.reason}, and {used}"
             restarts += 1
-            lost = max(job.step - max(self._saved_steps().values(), default=0), 0)
+            lost = max(job.step - self._restart_step(control), 0)
             say(
                 f"{ending.reason}; restart {restarts} of {self._settings.max_restarts}, which "
                 f"repeats {f'about {lost}' if lost else 'few or no'} steps"
@@ -166,6 +166,15 @@ class Supervisor:
             with suppress(IndexError, CheckpointError):
                 steps[folder.name] = read_manifest(Store(folder).whole()[-1]).step
         return steps
+
+    def _restart_step(self, control: Control) -> int:
+        """Where the script's latest model goes back to."""
+        for store in map(Store, self._folder.models()[-1:]):
+            with suppress(CheckpointError):
+                return read_manifest(
+                    [store.starting_point(control.generation), *store.whole()][-1]
+                ).step
+        return 0
 
     def _farewell(self, began_at: dict[str, int]) -> str:
         if began_at and began_at == self._saved_steps() and self._settings.keep_checkpoints:

@@ -34,8 +34,8 @@ class Calls:
         self._ahead = deque(past.records)  # The calls that the script has yet to catch up with,
         self._changes_ahead = sum(r.changed_weights for r in self._ahead)  # and those that train.
         self._skipped = 0
-        self._seen = Seen(group.store.folder / "seen" if group.store else None, group.rank)
-        self._seen.forget_from(_end(past.records[-1]) if past.records else 0)
+        covered = _end(past.records[-1]) if past.records else 0
+        self._seen = Seen(group.store.folder / "seen" if group.store else None, group.rank, covered)
         self._errors: list[str] | None = None  # Those that the script has yet to meet here.
         self._warned: set[str] = set()
         self._inside = self._stopped = self._pausing = False
@@ -63,8 +63,9 @@ class Calls:
 
     def run_step(self, feed: Feed, share: Share) -> None:
         """One step of the call in progress."""
-        self._group.step(feed, self.step, share)
-        self.step += 1
+        with self._group.uninterrupted():
+            self._group.step(feed, self.step, share)
+            self.step += 1
 
     def make(self, name: str, arguments: dict[str, object], work: Callable[[Any, int], Any]) -> Any:
         """The result of `work(note, steps)`, which is given the last `note` that it left in an

@@ -1,6 +1,7 @@
 """The trainers that work on one model. `Trainer` sees only this, so it has no role branches."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from headrace.core.backends.base import HostArray
@@ -59,6 +60,10 @@ class Group(ABC):
     @abstractmethod
     def close(self, error: BaseException | None = None) -> None:
         """Stop training. It may be called more than once."""
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Where a signal saves the weights, it waits for the end of this block."""
+        return nullcontext()
 
     def exit(self) -> None:
         """The interpreter is ending, and nobody has closed the group."""

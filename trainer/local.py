@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -50,14 +50,14 @@ class LocalGroup(Group):
         self._call = call
 
     def step(self, feed: Feed, step: int, share: pb.Share) -> None:
-        with self._interrupts.deferred():
-            self._running.append(
-                (self._step.start(feed, self._task.scope, step), feed, step, share)
-            )
-            while self._running and self._running[0][0].ready():
-                self._record_step()
-            if self._keeper:
-                self._save_if_due(self._keeper)
+        if self._keeper:  # First, so that a step which raises has not been taken.
+            self._save_if_due(self._keeper)
+        self._running.append((self._step.start(feed, self._task.scope, step), feed, step, share))
+        while self._running and self._running[0][0].ready():
+            self._record_step()
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        return self._interrupts.deferred()
 
     def wait(self) -> None:
         while self._running:

@@ -5,7 +5,7 @@ collective calls, so each trainer keeps its own, in a file for each place betwee
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,12 +24,14 @@ _ERRORS = "@errors"
 class Seen:
     """With no folder it keeps nothing."""
 
-    def __init__(self, folder: Path | None, rank: int) -> None:
+    def __init__(self, folder: Path | None, rank: int, calls: int) -> None:
+        """`calls` is the number that the checkpoint covers."""
         self._shared, self._rank = folder, rank
-        self._sizes = {call: path.stat().st_size for call, path in self._files().items()}
-        self._room = MOST_BYTES - sum(max(size, _SMALLEST_FILE) for size in self._sizes.values())
+        self._kept: Collection[int] = ()  # The calls that an earlier run has left a file for.
+        self._room = 0
         self._values: dict[str, HostArray] = {}
         self._errors: list[str] = []
+        self.forget_from(calls)
 
     def read(self, name: str, value: HostArray) -> None:
         if self._shared and name not in self._values and value.nbytes <= self._room:
@@ -52,9 +54,11 @@ class Seen:
         self._values, self._errors = {}, []
 
     def forget_from(self, call: int) -> None:
-        for number, path in self._files().items():
-            if number >= call:
-                path.unlink()
+        files = self._files()
+        for number in [number for number in files if number >= call]:
+            files.pop(number).unlink()
+        used = sum(max(path.stat().st_size, _SMALLEST_FILE) for path in files.values())
+        self._kept, self._room = files.keys(), MOST_BYTES - used
 
     def value(self, call: int, name: str) -> HostArray | None:
         """A rank that is new to the job sees what rank 0 saw."""
@@ -62,7 +66,7 @@ class Seen:
         return self._load(call, 0, name) if own is None else own
 
     def errors(self, call: int) -> list[str]:
-        found = self._load(call, self._rank, _ERRORS) if call in self._sizes else None
+        found = self._load(call, self._rank, _ERRORS) if call in self._kept else None
         return [] if found is None else list(json.loads(found.tobytes()))
 
     def _load(self, call: int, rank: int, name: str) -> HostArray | None:
@@ -76,7 +80,7 @@ class Seen:
                 return value
         return None
 
-    def _files(self) -> Mapping[int, Path]:
+    def _files(self) -> dict[int, Path]:
         found = self._shared.glob(f"trainer-{self._rank}/*.safetensors") if self._shared else ()
         return {int(path.stem): path for path in found if path.stem.isdecimal()}
 

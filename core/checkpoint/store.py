@@ -20,6 +20,7 @@ from headrace.proto import checkpoint_pb2 as pb
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._serial = 0  # That of the last draft that this process began.
 
     def path(self, serial: int) -> Path:
         return self.folder / f"{serial:06d}"
@@ -66,12 +67,15 @@ class Store:
             self.folder.mkdir(exist_ok=True)
 
     def begin(self) -> int:
-        """Make the draft of a new checkpoint, and return its serial number."""
+        """Make the draft of a new checkpoint, and return its serial number.
+
+        A failed draft's number is not used again: writers would take the new files for their old.
+        """
         self.create()
-        serial = 1 + max((int(path.stem) for path in self._numbered()), default=0)
-        with writing_to(self.draft(serial)):
-            self.draft(serial).mkdir()
-        return serial
+        self._serial = 1 + max([self._serial, *(int(path.stem) for path in self._numbered())])
+        with writing_to(self.draft(self._serial)):
+            self.draft(self._serial).mkdir()
+        return self._serial
 
     def commit(self, serial: int, manifest: pb.Manifest, keep: int) -> None:
         with writing_to(self.draft(serial)):
