@@ -172,7 +172,7 @@ CASES = {
 }
 
 
-def start(model, rule=OPTIMIZERS["sgd"], seed=0):
+def start(model, rule=OPTIMIZERS["sgd"], **options):
     """A Trainer for a model that is built afresh, and a function from samples to a feed.
 
     Without a `rule` the model returns its optimizer as well.
@@ -180,7 +180,7 @@ def start(model, rule=OPTIMIZERS["sgd"], seed=0):
     with hr.program_guard(hr.Program(), hr.Program()), hr.unique_name.guard():
         data = inputs()
         loss, rule = (model(*data), rule) if rule else model(*data)
-        return hr.Trainer(loss, rule, seed=seed), hr.DataFeeder(data).feed
+        return hr.Trainer(loss, rule, **options), hr.DataFeeder(data).feed
 
 
 def train(case):
