@@ -92,13 +92,16 @@ def indexed_job(job: Deployment, image: str, claim: str) -> Object:
             {"name": "job", "persistentVolumeClaim": {"claimName": claim}},
             {"name": "credentials", "secret": {"secretName": job.name, "defaultMode": 0o440}},
             {"name": "home", "emptyDir": {}},
+            {"name": "tmp", "emptyDir": {}},
         ],
     }
     spec = {
         "completionMode": "Indexed",
         "completions": job.nodes,
         "parallelism": job.nodes,
-        "backoffLimit": _LOST_PODS * job.nodes,
+        # With one limit for all, the delay before a new pod would double for each that stopped.
+        "backoffLimitPerIndex": _LOST_PODS,
+        "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": rules},
         "template": {"metadata": {"labels": _labels(job)}, "spec": pod},
     }
@@ -140,10 +143,16 @@ def _container(job: Deployment, image: str) -> Object:
             {"name": "job", "mountPath": _JOB},
             {"name": "credentials", "mountPath": _CREDENTIALS, "readOnly": True},
             {"name": "home", "mountPath": _HOME},
+            {"name": "tmp", "mountPath": "/tmp"},
         ],
         "livenessProbe": _probe() | {"failureThreshold": 4},
         "readinessProbe": _probe("--ready"),
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            # Or a model that is exported beside the script would silently vanish with its pod.
+            "readOnlyRootFilesystem": True,
+        },
     }
 
 
