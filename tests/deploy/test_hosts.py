@@ -66,7 +66,7 @@ def test_a_host_whose_trainer_finishes_early_serves_until_the_last_save(tmp_path
         job.resume("alone")
         assert job.wait().results() == [2, 5]
         until(lambda: not any(node.processes() for node in job.nodes.values()))
-    assert '"step": 5' in headrace("inspect", job.job_dir, "--json").stdout
+    assert job.has_saved(5)
 
 
 @long
@@ -197,7 +197,7 @@ def test_sigterm_to_every_process_saves_first_and_the_next_launch_goes_on(tmp_pa
         job.start(1, "--lease-seconds=2", pservers=2).says("waiting for node 0")
         job.start(0, pservers=0)
         assert_same_parameters(job.wait().results()[0], expected)
-        assert "step 3" in job.nodes[0].stderr
+        assert "resuming at step 3" in job.nodes[0].stderr
 
 
 @long

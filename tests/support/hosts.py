@@ -6,6 +6,7 @@ with Network(tmp_path) as network, Cluster(tmp_path, TRAIN, nodes=2, master="a:6
     [result] = job.wait().results()
 """
 
+import json
 import os
 import pickle
 import shutil
@@ -21,9 +22,9 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from support.jobs import _FOLDER, Job, until
+from support.jobs import _FOLDER, Job, headrace, until
 
-# Trainer 0 stops in the middle of a step loop for each name that it is given, in any generation.
+# Its arguments name pauses of trainer 0, after 3 steps and after 5.
 TRAIN = """
     import sys
     from support.hosts import train
@@ -59,24 +60,30 @@ def train(pauses=(), steps=8):
     with trainer:
         for step in range(steps):
             trainer.step(feed(cases.samples(20, step)[trainer.rank :: trainer.world_size]))
-            if trainer.rank == 0 and 2 <= step < 2 + len(pauses):
+            # Two steps apart, since the others may have pushed the next one already.
+            if trainer.rank == 0 and (name := dict(zip((2, 4), pauses, strict=False)).get(step)):
                 dict(trainer.parameters)  # It waits until the step has been applied.
-                pause(pauses[step - 2])
+                pause(name)
         return dict(trainer.parameters)
+
+
+def needs(*programs):
+    """Marks for tests that run other programs."""
+    missing = [name for name in programs if not shutil.which(name)]
+    return [pytest.mark.long, _skip_if(missing, f"needs {', '.join(missing)}")]
 
 
 def needs_root_and(*programs):
     """Marks for tests that make namespaces."""
-    missing = [name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name)]
-    if missing:
-        reason = f"needs {', '.join(missing)}"
-    elif subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
-        reason = "needs root, to make namespaces"
-    else:
-        reason = ""
-    # CI installs everything, so there a missing program is a failure.
-    skip = bool(reason) and not os.environ.get("HEADRACE_TEST_CLUSTERS")
-    return [pytest.mark.long, pytest.mark.skipif(skip, reason=reason)]
+    refused = subprocess.run("unshare --net --mount true", shell=True, capture_output=True)
+    no_root = _skip_if(refused.returncode, "needs root, to make namespaces")
+    return [*needs("unshare", "nsenter", "ip", *programs), no_root]
+
+
+def _skip_if(lacking, reason):
+    """CI installs everything, so there a missing program is a failure."""
+    skip = bool(lacking) and not os.environ.get("HEADRACE_TEST_CLUSTERS")
+    return pytest.mark.skipif(skip, reason=reason)
 
 
 def free_port():
@@ -162,6 +169,10 @@ class Cluster(ExitStack):
 
     def reach(self, name):
         self.nodes[0].reach(name)
+
+    def has_saved(self, step):
+        listed = headrace("inspect", self.job_dir, "--json").stdout
+        return step in [entry["step"] for entry in json.loads(listed or "[]")]
 
     def resume(self, name):
         self.nodes[0].resume(name)
