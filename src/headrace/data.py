@@ -6,6 +6,7 @@ from types import ModuleType
 from headrace.core import inputs
 from headrace.trainer.data.dataset import Dataset, restore
 from headrace.trainer.data.errors import DataError
+from headrace.trainer.data.features import features
 from headrace.trainer.data.fields import (
     Bins,
     IdList,
@@ -20,7 +21,6 @@ from headrace.trainer.data.fields import (
 from headrace.trainer.data.reports import (
     classes,
     load,
-    numbers,
     quantiles,
     standardized,
     vocabulary,
@@ -41,8 +41,8 @@ __all__ = [
     "Tokens",
     "Weight",
     "classes",
+    "features",
     "load",
-    "numbers",
     "quantiles",
     "read",
     "restore",

@@ -1,10 +1,9 @@
 """Cells as text and as numbers, so that a value means the same in every format."""
 
-import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 from headrace.core.backends.base import HostArray
 from headrace.core.primitives.indices import Index, offsets_of
 from headrace.trainer.data.errors import BadRows, DataError
+from headrace.trainer.data.spelling import Notation, needs_notation, number
 
 Column: TypeAlias = Any  # An Arrow array.
 Records: TypeAlias = Any  # An Arrow table.
@@ -21,6 +21,13 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?"], np.nan
 )
+_PADDING = " \t\n\v\f\r\0"
+_TYPOGRAPHY = {
+    r"\p{Zs}": " ",
+    r"[\x{2018}-\x{201b}]": "'",
+    r"[\x{201c}-\x{201f}]": '"',
+    r"[\x{2010}-\x{2015}]": "-",
+}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -35,11 +42,6 @@ def place_of(name: str, names: Sequence[str]) -> int | None:
     if len(exact or places) > 1:
         raise DataError(f"has {len(places)} columns named {name!r}; rename all but one")
     return next(iter(exact or places), None)
-
-
-class Notation(NamedTuple):
-    decimal: str = "."
-    grouped: bool = False  # Whether the other mark, or a space, may stand between thousands.
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,12 @@ class Cells:
             values[k] = _floats(self.columns[names[k]])
         if written:
             text = self.text([names[k] for k in written])
-            values[written] = parse_numbers(text, self.notation).reshape(len(written), -1)
+            parsed = parse_numbers(text, self.notation)
+            if (odd := np.isinf(parsed)).any():
+                coded, parsed = text.filter(odd).dictionary_encode(), parsed.copy()
+                each = [number(cell, self.notation) for cell in coded.dictionary.to_pylist()]
+                parsed[odd] = np.take(each, coded.indices)
+            values[written] = parsed.reshape(len(written), -1)
         return values
 
     def items(self, name: str, separator: str) -> tuple[Column, Index]:
@@ -99,7 +106,7 @@ class Cells:
 
 
 def _why_no_number(text: str) -> str:
-    if re.fullmatch(r"[+-]?\d+([,.\s]\d+)+", text) and text.count(".") < 2:
+    if needs_notation(text):
         return "whose marks are ambiguous; pass decimal='.' or decimal=',' to name its fraction's"
     return "which is not a finite number that float32 can hold"
 
@@ -120,10 +127,21 @@ def as_text(column: Column) -> Column:
 
 
 def tidy(text: Column) -> Column:
-    """With no spaces round it, and with one spelling for each accented letter."""
-    if bytes_of(text)[0].max(initial=0) < 128:
-        return pc.ascii_trim_whitespace(text)
-    return pc.utf8_trim_whitespace(pc.utf8_normalize(text, "NFD"))
+    """With no padding round it, and with one spelling for each accented letter."""
+    if not is_ascii(text):
+        text = pc.utf8_trim_whitespace(pc.utf8_normalize(text, "NFD"))
+    return pc.ascii_trim(text, _PADDING)
+
+
+def as_typed(text: Column) -> Column:
+    """With the spaces, quotation marks and dashes that a word processor has replaced."""
+    for pattern, typed in () if is_ascii(text) else _TYPOGRAPHY.items():
+        text = pc.replace_substring_regex(text, pattern, typed)
+    return text
+
+
+def is_ascii(text: Column) -> bool:
+    return bool(bytes_of(text)[0].max(initial=0) < 128)
 
 
 def bytes_of(text: Column) -> tuple[HostArray, HostArray]:
@@ -142,12 +160,7 @@ def flattened(lists: Column, to_text: Callable[[Column], Column]) -> tuple[Colum
 
 
 def parse_numbers(text: Column, notation: Notation) -> HostArray:
-    """NaN for what is missing, and infinity for what is no number."""
-    if notation.grouped:
-        gap = rf"[{',.'[notation.decimal == ',']}\pZ]"
-        pattern = rf"^[+\x{{2212}}-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{notation.decimal}]\d*)?$"
-        joined = pc.replace_substring_regex(text, gap, "")
-        text = pc.if_else(pc.match_substring_regex(text, pattern), joined, text)
+    """NaN for what is missing, and infinity for what is no plain number."""
     if notation.decimal == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "x"), ",", ".")
     try:

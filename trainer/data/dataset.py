@@ -4,7 +4,9 @@ import dataclasses
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,9 @@ from headrace.trainer.sources import Batch, Batches, Source
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 Feed = dict[str, LoDTensor]
+
+_WIDEST_GAP = 3  # A batch that is decoded alone costs about as much as this many in bulk.
+_GRACE = 16  # Batches, so that an uneven start does not count as a wide gap.
 
 
 class Dataset(Source):
@@ -159,11 +164,22 @@ class _Feeds(Batches):
             known = range(numbers.start, min(numbers.stop, count), numbers.step)
             yield from self._ahead(known, batch_size, seed, whole)
             return
-        order = Pass(self._table, _columns(self._fields), seed)
-        for number in numbers:
-            if number >= count:
-                return
-            yield from self._batches(order, [number], batch_size, whole)
+        numbers = takewhile(lambda number: number < count, numbers)
+        if (first := next(numbers, None)) is None:
+            return
+        # Nobody knows which numbers will come. While most do, decoding all batches ahead and in
+        # bulk is cheaper than decoding each when it is asked for.
+        order, position = Pass(self._table, _columns(self._fields), seed), first
+        with closing(self._ahead(range(first, count), batch_size, seed, whole)) as every:
+            for taken, number in enumerate(chain([first], numbers)):
+                if number - first > _WIDEST_GAP * (taken + _GRACE):
+                    every.close()
+                    position = count
+                if number < position:
+                    yield from self._batches(order, [number], batch_size, whole)
+                else:
+                    yield next(islice(every, number - position, None))
+                    position = number + 1
 
     def write_predictions(
         self, path: str | os.PathLike[str], keep: Sequence[str], batches: Iterator[Feed]
@@ -172,7 +188,7 @@ class _Feeds(Batches):
 
     def _ahead(
         self, numbers: range, batch_size: int, seed: Sequence[int] | None, share: slice
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch]:
         order = Pass(self._table, _columns(self._fields), seed)
         step = max(1, order.piece_rows * share.step // batch_size)
         pieces = (numbers[k : k + step] for k in range(0, len(numbers), step))

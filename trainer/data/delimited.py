@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from headrace.trainer.data.cells import Cells, Notation, Records, folded
+from headrace.trainer.data.cells import Cells, Records, folded
 from headrace.trainer.data.errors import BadRows, DataError
 from headrace.trainer.data.kernels import BLANK, LOOSE, find_records
 from headrace.trainer.data.layouts import NOT_UTF8, Layout, single, strings, text_of
+from headrace.trainer.data.spelling import Notation, notation_of
 
 _SEPARATORS = "\t,;|"
 _ROWS_TRIED = 200
@@ -97,7 +98,8 @@ def find_layout(
         _, layout, start, rows = guesses[_SEPARATORS.index(",")]
     if _UNDECODED.search("".join(layout.names)):
         raise DataError(f"cannot be read: {NOT_UTF8}")
-    notation = Notation(decimal or _decimal_mark(rows, layout.separator), grouped=bool(decimal))
+    cells = [cell for row in rows for cell in row if "," in cell or "." in cell]
+    notation = Notation(decimal, certain=True) if decimal else notation_of(cells, layout.separator)
     return replace(layout, notation=notation), start
 
 
@@ -137,14 +139,6 @@ def _header_among(rows: Sequence[Sequence[str]]) -> int:
         if not comment and (2 * filled > width or (len(row) == 2 == width and row[1])):
             return number
     return 0
-
-
-def _decimal_mark(rows: Sequence[Sequence[str]], separator: str) -> str:
-    """A comma, if one cannot be for thousands and no number has a point."""
-    cells = [cell for row in rows for cell in row]
-    commas = any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})|-?0,\d+", cell) for cell in cells)
-    points = any(re.fullmatch(r"-?\d*\.\d+", cell) for cell in cells)
-    return "," if commas and not points and separator != "," else "."
 
 
 def _split(record: bytes, separator: str) -> tuple[list[str], bool]:

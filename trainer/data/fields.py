@@ -18,20 +18,21 @@ from headrace.core.tensors import LoDTensor
 from headrace.trainer.data.cells import (
     Cells,
     Column,
-    Notation,
     as_text,
+    as_typed,
     bytes_of,
     flattened,
     folded,
+    is_ascii,
     is_list,
     parse_numbers,
     tidy,
 )
 from headrace.trainer.data.kernels import hash_cells
+from headrace.trainer.data.spelling import Notation
 
 # What stands alone in running text: punctuation, an emoji, a Chinese or Japanese character.
 _SIGN = r"(?:[^\pL\pN\pM_\s]|[\x{3041}-\x{9fff}])\pM*"
-_QUOTES = r"""["'\x{2018}-\x{201f}]"""
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ class Label(Field):
 
 def _class_names(text: Column, notation: Notation) -> list[str]:
     """`Good` and `good` are one class, and so are `1`, `1.0` and `true`."""
-    words, values = list(map(folded, text.to_pylist())), parse_numbers(text, notation).tolist()
+    words = list(map(folded, as_typed(text).to_pylist()))
+    values = parse_numbers(text, notation).tolist()
     return [
         f"{value + 0.0:.15g}" if abs(value) < 1e15 and word not in ("yes", "no") else word
         for word, value in zip(words, values, strict=True)
@@ -176,7 +178,7 @@ class _Hashed(Field):
     can_refuse = False
 
     def hashed(self, text: Column) -> Index:
-        return self.bucketed(hash_cells(*bytes_of(text), self._seeds))
+        return self.bucketed(hash_cells(*bytes_of(as_typed(text)), self._seeds))
 
     def bucketed(self, ids: Index) -> Index:
         return ids % self.buckets if self.buckets else ids
@@ -273,13 +275,13 @@ class Tokens(_Hashed):
             return flattened(lists, lambda tokens: self._plain(tidy(as_text(tokens))))
         text = self._plain(cells.text(self.columns))
         if self.split == "words":
-            text = pc.replace_substring_regex(text, _QUOTES, " ")
+            text = pc.replace_substring_regex(text, "[\"']", " ")
             text = pc.replace_substring_regex(text, _SIGN, r" \0 ")
         return flattened(pc.utf8_split_whitespace(text), as_text)
 
     def _plain(self, text: Column) -> Column:
-        if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-            text = pc.utf8_normalize(text, "NFKD")
+        if not is_ascii(text):
+            text = as_typed(pc.utf8_normalize(text, "NFKD"))
         return pc.utf8_lower(text) if self.lower else text
 
     def _ids(self, tokens: Column) -> Index:

@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from headrace.core.backends.base import HostArray
 from headrace.core.primitives.indices import Index
 from headrace.trainer.data.cells import Cells, Records
 from headrace.trainer.data.errors import DataError
@@ -40,7 +39,7 @@ def rows_at(order: Pass, places: Index) -> Records:
 def classes(table: Table, column: str) -> dict[str, int]:
     """Each class in a column of labels, in sorted order, and its number of rows."""
     counts = Counter[str]()
-    for names, places in _scan(table, [column], Label(column).found):
+    for names, places in scan(table, [column], Label(column).found):
         for name, count in zip(names, np.bincount(places).tolist(), strict=True):
             counts[name] += count
     numeric = all(name.lstrip("-").isdecimal() for name in counts)
@@ -52,28 +51,16 @@ def vocabulary(
 ) -> list[str]:
     """`reserved`, then the commonest tokens: `size` in all, at most."""
     counts = Counter[str]()
-    for found in _scan(table, tokens.columns, lambda cells: tokens.found(cells)[0].value_counts()):
+    for found in scan(table, tokens.columns, lambda cells: tokens.found(cells)[0].value_counts()):
         counts.update(dict(zip(*(part.to_pylist() for part in found.flatten()), strict=True)))
     ranked = sorted(counts, key=lambda token: (-counts[token], token))
     common = (unicodedata.normalize("NFC", token) for token in ranked[:size])
     return list(dict.fromkeys([*reserved, *common]))[:size]
 
 
-def numbers(table: Table, columns: Sequence[str]) -> HostArray:
-    """A sample of rows, with NaN for an empty cell, and infinity for one that is no number."""
-
-    def parsed(cells: Cells) -> HostArray:
-        values = np.full((cells.size, len(columns)), np.inf)
-        single = [k for k, x in enumerate(columns) if not pa.types.is_nested(cells.columns[x].type)]
-        values[:, single] = cells.parsed([columns[k] for k in single]).T
-        return values
-
-    return np.concatenate(list(_scan(table, columns, parsed, _SAMPLE)))
-
-
 def standardized(table: Table, field: Numbers) -> Numbers:
     """`field`, with the mean and the deviation that a sample of rows has."""
-    sample = np.concatenate(list(_scan(table, field.columns, field.unscaled, _SAMPLE)))
+    sample = np.concatenate(list(scan(table, field.columns, field.unscaled, _SAMPLE)))
     filled = [np.sort(column[~np.isnan(column)]) for column in sample.T]
     means = [float(column.mean()) if len(column) else 0.0 for column in filled]
     varying = [len(column) and column[0] < column[-1] for column in filled]
@@ -85,14 +72,14 @@ def standardized(table: Table, field: Numbers) -> Numbers:
 
 def quantiles(table: Table, columns: Sequence[str], bins: int) -> list[list[float]]:
     """Edges for `Bins` that cut a sample of each column into at most `bins` even parts."""
-    sample = np.concatenate(list(_scan(table, columns, Numbers(columns).unscaled, _SAMPLE)))
+    sample = np.concatenate(list(scan(table, columns, Numbers(columns).unscaled, _SAMPLE)))
     filled = [np.sort(column[~np.isnan(column)]) for column in sample.T]
     return [
         np.unique(x[np.arange(1, bins) * len(x) // bins] if len(x) else x).tolist() for x in filled
     ]
 
 
-def _scan(
+def scan(
     table: Table, columns: Sequence[str], function: Callable[[Cells], T], sample: int | None = None
 ) -> Iterator[T]:
     """Bad rows are passed over if there is a budget for them. `Dataset` holds them to it."""

@@ -67,6 +67,8 @@ SAVED = {
     "pandas": pd.DataFrame(COLUMNS).to_csv(sep="|"),
     "words for labels": CSV.replace("\n1,", "\nTRUE,").replace("\n0,", "\n0.0,"),
     "separate accents": CSV.replace("ö", "o\u0308"),
+    "no-break spaces and curly quotes": CSV.replace('a, ""b""', "a,\xa0\u201cb\u201d"),
+    "padded with nul": CSV.replace("Malmö", "Malmö\0\0"),
     "utf-16": CSV.encode("utf-16"),
     "gzip": gzip.compress(CSV.encode()),
     "joined gzip": gzip.compress(CSV[:30].encode()) + gzip.compress(CSV[30:].encode()) + b"\0\0",
@@ -112,6 +114,29 @@ def test_the_decimal_option_settles_what_the_other_mark_means(tmp_path):
     assert values(data.read(path, decimal="."), field) == [[1250, -1.25, 2000]]
     with pytest.raises(data.DataError, match="line 2: a is '1,25'"):
         values(data.read(saved(tmp_path, "a;b\n1,25;x\n"), decimal="."), data.Numbers("a"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ("1,250;3,065.14;1,234,567;12,34,567.5", [1250, 3065.14, 1234567, 1234567.5]),
+        ("1.250;3.065,14;0,5", [1250, 3065.14, 0.5]),
+        ("1,250;3\xa0065,14;7 €", [1.25, 3065.14, 7]),
+        ("1.250;10 330;1'000", [1.25, 10330, 1000]),
+        ("$11.96;-$2;$-2;($2.50);(3);4-", [11.96, -2, -2, -2.5, -3, -4]),
+        ("12%;0.7 %;\uff11\uff0e\uff15", [0.12, 0.007, 1.5]),
+    ],
+)
+def test_numbers_are_read_as_spreadsheets_show_them(tmp_path, cells, numbers):
+    names = list("abcdef"[: len(numbers)])
+    table = data.read(saved(tmp_path, cells), names=names, separator=";")
+    assert values(table, data.Numbers(names)) == [numbers]
+
+
+@pytest.mark.parametrize("cell", ["(3", "-3-", "1.2.3", "1,23,4", "1 2", "$", "2024-03", "1,250"])
+def test_what_only_resembles_a_number_is_refused(tmp_path, cell):
+    with pytest.raises(data.DataError, match="line 2: a is"):
+        values(data.read(saved(tmp_path, f"a;b\n{cell};x\n")), data.Numbers("a"))
 
 
 def texts(path, **options):
@@ -174,10 +199,10 @@ def test_a_folder_a_pattern_and_a_list_give_files_in_natural_order(tmp_path):
         (CSV + "1,2,3,a,b\n", "line 6: it has 5 cells.* holds ',' needs quotes"),
         (CSV + '1,2,3,"a\n0,2,3,"b"\n', "line 6: a quotation mark opens a cell"),
         (CSV + '1,2,3,"cut', "line 6: a quotation mark opens a cell"),
-        (CSV + "\r\n\n1,$2,3,a\n", r"line 8: price is '\$2', which is not a finite number"),
+        (CSV + "\r\n\n1,2 kg,3,a\n", r"line 8: price is '2 kg', which is not a finite number"),
         (CSV + "1,1e39,3,a\n", "line 6: price is '1e39'"),
         (
-            CSV + '1,"1,250",3,a\n',
+            CSV.replace("1.5", "2") + '1,"1,250",3,a\n',
             "line 6: price is '1,250', whose marks are ambiguous; pass decimal=",
         ),
         (CSV + "2,1,3,a\n", r"line 6: label is '2', which is not among the classes \['0', '1'\]"),

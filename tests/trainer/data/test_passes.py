@@ -101,6 +101,21 @@ def test_a_trainer_parses_only_its_share_and_seeking_reads_only_one_window(tmp_p
     assert len(read) < len(table.blocks) / 4
 
 
+@pytest.mark.parametrize("gap", [2, 8])
+def test_dealt_batches_are_decoded_in_bulk_or_alone_and_never_asked_for_early(
+    tmp_path, monkeypatch, gap
+):
+    feeds, asked = bound(written(tmp_path, "csv"), n=NUMBER), []
+    every, numbers = listed(feeds.epoch(10, seed=[0])), range(1, 600, gap)
+    parsed = spied(monkeypatch, delimited.Delimited, "decode")
+    for k, batch in enumerate(feeds.pick(10, (asked.append(n) or n for n in numbers), [0])):
+        assert (listed([batch]), len(asked)) == ([every[numbers[k]]], k + 1)
+    if gap == 2:
+        assert len(parsed) < len(numbers) / 4
+    else:
+        assert sum(len(records) for records, _ in parsed) < 0.75 * SIZE
+
+
 def test_a_large_file_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.trainer.data.notes.WORTH_KEEPING", 0)
     monkeypatch.setattr("headrace.trainer.data.notes.cache_folder", lambda: tmp_path)
