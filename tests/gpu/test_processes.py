@@ -1,6 +1,7 @@
 """GPUs in child processes: launches, the real CuPy, and the benchmarks."""
 
 import importlib
+import json
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +54,15 @@ def test_the_kernels_of_the_sentiment_example_compile(place, machine):
     loss, _ = runpy.run_path(ROOT / "examples" / "sentiment.py")["build_model"](2)
     hr.optimizer.Adam().minimize(loss)
     assert "scan" in hr.Executor(place).compile(hr.default_main_program(), loss).source
+
+
+@pytest.mark.long
+def test_the_click_example_scores_as_it_does_on_the_cpu(tmp_path, child_environment):
+    command = tmp_path, ROOT / "examples" / "ctr.py", "--epochs", 1, "--batch-size", 2000
+    on_cpu, on_gpu = run(*command, "--device", "cpu"), run(*command, env=child_environment)
+    assert on_gpu.code == 0, on_gpu.stderr
+    assert "on cuda:0" in on_gpu.stderr
+    assert json.loads(on_gpu.stdout) == pytest.approx(json.loads(on_cpu.stdout), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["lstm", "bow", "ctr", "mlp"])
