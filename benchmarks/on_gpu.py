@@ -16,10 +16,10 @@ import sys
 import time
 from pathlib import Path
 
-from measure import SYSTEMS
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
+SYSTEMS = ("headrace", "torch")
 TARGETS = {"lstm": 1, "bow": 2, "ctr": 2, "mlp": 2}  # Times PyTorch's speed, at the usual size.
 SIZES = {"usual": [], "batch x16": ["--batch-factor=16"], "width x16": ["--width-factor=16"]}
 _NAME_THE_CARD = """
@@ -47,6 +47,7 @@ class Runner:
     def speed(self, system, workload, options):
         """None if it failed, and then its output has been shown."""
         command = ["benchmarks/measure.py", system, workload, "--device=cuda", *options]
+        command.append("--rounds=3")
         done = self._run(command, capture_output=True, text=True)
         return done and json.loads(done.stdout.splitlines()[-1])["samples_per_second"]
 

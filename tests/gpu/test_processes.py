@@ -70,7 +70,9 @@ def test_a_benchmark_workload_trains_with_one_wait_a_step(name, place, machine, 
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     measure = importlib.import_module("measure")
     monkeypatch.setattr(measure, "WARM_UP", 0)
-    small = replace(measure.WORKLOADS[name], batch=2, hidden=2, rows=9, width=2, steps=1)
+    usual = measure.WORKLOADS[name]
+    sizes = {"rows": min(usual.rows, 9), "length": min(usual.length, 3)}
+    small = replace(usual, batch=2, hidden=2, width=2, steps=1, **sizes)
     machine.counts.clear()
     assert measure.measure("headrace", small, place)["samples_per_second"] > 0
     assert machine.counts["waits"] == 1 + measure.ROUNDS  # One is for the initialisation.
