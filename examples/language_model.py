@@ -10,12 +10,10 @@ sentence is scored by itself, its end included.
 """
 
 import argparse
-import gzip
 import json
 import math
 import sys
 import unicodedata
-import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -43,16 +41,8 @@ def build_model(vocabulary):
 
 def read_sentences(path):
     """Each line's words, and then the end of the sentence."""
-    content = path.read_bytes()
-    try:
-        text = (gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content).decode()
-    except (UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not UTF-8 text, plain or gzipped: {error}") from None
-    lines = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).splitlines()
-    sentences = [[*words, END] for line in lines if (words := line.split())]
-    if not sentences:
-        raise ValueError(f"{path} has no words")
-    return sentences
+    lines = hr.data.load(hr.data.read(path, separator=""))["text"].to_pylist()
+    return [[*unicodedata.normalize("NFC", line).split(), END] for line in lines if line.strip()]
 
 
 def find(folder, part):

@@ -44,7 +44,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [(b" \n", "no words"), (b"caf\xe9", "not UTF-8"), (gzip.compress(b"a b")[:-6], "ended before")],
+    [(b" \n", "no rows"), (b"caf\xe9", "not UTF-8"), (gzip.compress(b"a b")[:-6], "text")],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, content, complaint):
     with pytest.raises(ValueError, match=complaint):

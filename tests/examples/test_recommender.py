@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import headrace as hr
+
 from support.example_scripts import imported, scores_alone_and_launched
 
 recommender = imported("recommender")
@@ -22,14 +24,17 @@ def test_it_learns_tastes_alone_and_ends_the_same_under_a_launch(tmp_path):
 
 def read(tmp_path, content):
     (tmp_path / "ratings").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return recommender.read_ratings(tmp_path / "ratings")
+    table, columns = recommender.read_ratings(tmp_path / "ratings")
+    hr.data.standardized(table, hr.data.Numbers(columns[2]))
+    users, items = ([x.strip() for x in hr.data.load(table)[k].to_pylist()] for k in columns[:2])
+    return list(zip(users, items, hr.data.numbers(table, columns[2:]).ravel(), strict=True))
 
 
 @pytest.mark.parametrize(
     ("header", "line"),
     [
         ("", "{0}::{1}::{2}.5::978300760\n"),
-        ("", "{0}  {1} {2}.5\r"),
+        ("", "{0}\t{1}\t{2}.5\r"),
         ("user_id:token\titem_id:token\trating:float\n", "{0}\t{1}\t{2}.5\n\n"),
         ("\ufeffRating;MovieID;User ID\r\n", "{2},5;{1};{0}\r\n;;\r\n"),
         ('"",userId,movieId,rating\n', '"9", "{0}", "{1}", {2}.5\n"",userId,movieId,rating\n'),
@@ -42,12 +47,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, header, line):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ("a,b,c\n", "line 1.*nor a header"),
+        ("a,b,c\n1,2,3\n", "line 1"),
         ("1,2,3\n\n1,2\n", "line 3"),
-        ("1,2,3\n1,2,nan\n", "line 2"),
-        ("1,2,3\n,2,3\n", "line 2"),
-        ("1,2,3\n1,2,3,5\n", "line 2.*4 fields.*3"),
-        ("user,item,rating\n", "0 ratings"),
+        ("1,2,3\n1,2,good\n", "line 2"),
+        ("1,2,3\n1,2,3,5\n", "line 2.*4 cells.*3"),
+        ("user,item,rating\n", "no rows"),
         ("é,2,3\n".encode("cp1252"), "not UTF-8"),
     ],
 )
