@@ -7,6 +7,7 @@ from headrace.core.compiler.lowering import Lowering
 from headrace.core.errors import Origin, RuleError, Site
 from headrace.core.graph.nodes import building, on_behalf_of
 from headrace.core.graph.values import Rows
+from headrace.core.ir.building import append_to
 from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType
@@ -48,11 +49,14 @@ def append_backward(
 def gradients(
     targets: Variable | Sequence[Variable],
     inputs: Variable | Sequence[Variable],
-    *,
+    target_gradients: Variable | Sequence[Variable | None] | None = None,
     no_grad_set: Named | None = None,
 ) -> list[Variable | None]:
-    """The gradient of the sum of one target for each input, or None where none arrives."""
-    [target] = targets if isinstance(targets, Sequence) else [targets]
+    """For each input the gradient of the targets' sum, or None where none arrives.
+
+    `target_gradients` weigh the elements of each target in that sum.
+    """
+    target = _total(targets, target_gradients)
     block = _block_of(target)
     inputs = _variables(block, inputs if isinstance(inputs, Sequence) else [inputs])
     stopped = _variables(block, no_grad_set or ())
@@ -75,6 +79,25 @@ def gradients(
         slots = {"Loss": [target], "X": list(grads), "Blocked": blocked}
         block.append_op("backward", slots, {"Grad": list(grads.values())})
     return [grads.get(x) for x in inputs]
+
+
+def _total(
+    targets: Variable | Sequence[Variable], weights: Variable | Sequence[Variable | None] | None
+) -> Variable:
+    targets = targets if isinstance(targets, Sequence) else [targets]
+    if weights is None and len(targets) == 1:
+        return targets[0]
+    weights = [weights] if isinstance(weights, Variable) else weights or [None] * len(targets)
+    if not targets or len(weights) != len(targets):
+        raise ValueError(f"there are {len(targets)} targets and {len(weights)} target_gradients")
+    block, sums = _block_of(targets[0]), []
+    for target, weight in zip(targets, weights, strict=True):
+        if weight is not None:
+            constant = append_to(block, "assign", {"X": weight})
+            constant.stop_gradient = True
+            target = append_to(block, "elementwise_mul", {"X": target, "Y": constant})
+        sums.append(append_to(block, "reduce_sum", {"X": target}))
+    return append_to(block, "sum", {"X": sums})
 
 
 def _gradient_types(

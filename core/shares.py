@@ -1,5 +1,7 @@
 """Which ops keep a distributed job from equalling one process on the joined batch."""
 
+from pathlib import Path
+
 from headrace.core.compiler.lowering import Lowering
 from headrace.core.errors import Site
 from headrace.core.graph.nodes import Graph, building
@@ -20,3 +22,11 @@ def ops_on_shares(loss: Variable) -> list[Site]:
         behind = Graph([], ancestors(nodes, [read_tensor(lowering, loss)]), [])
     sites = (node.site for node in behind.walk() if isinstance(node, OnShare) and node.site)
     return list(dict.fromkeys(sites))
+
+
+def share_notice(loss: Variable) -> list[str]:
+    """What a job of several trainers says at its start: one line, or none."""
+    places = (f"{s.op} ({Path(s.origin.file).name}:{s.origin.line})" for s in ops_on_shares(loss))
+    if not (listed := ", ".join(dict.fromkeys(places))):
+        return []
+    return [f"results depend on the number of trainers, as each runs on its own share: {listed}"]

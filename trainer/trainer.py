@@ -28,6 +28,7 @@ from headrace.core.saving.inference import (
 )
 from headrace.core.saving.saved import AnyPath, as_path
 from headrace.core.scope import Scope
+from headrace.core.shares import share_notice
 from headrace.core.tensors import LoDTensor
 from headrace.core.transpiler.trainer_side import leaving_state_alone
 from headrace.trainer import scoring
@@ -113,6 +114,7 @@ class Trainer:
                 f"training {count:,} weights on {executor.place}",
                 *self._group.start.news,
                 *costly_tables(program),
+                *(share_notice(loss) if self.world_size > 1 else ()),
             ):
                 say(line)
 

@@ -30,3 +30,9 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         yield
     finally:
         _main = saved
+
+
+@contextmanager
+def name_scope(prefix: str | None = None) -> Iterator[None]:
+    """In Fluid it labels ops in a drawing, and renames nothing. Here an op has its line instead."""
+    yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -145,7 +146,8 @@ class Block:
         attrs: Mapping[str, Any] | None = None,
     ) -> Operator:
         """Add an op at the end, and give its outputs their shapes and dtypes."""
-        return self.insert_op(len(self.ops), type, inputs, outputs, attrs)
+        # Not len(self.ops): an input such as `x == y` adds its own op when it is first used.
+        return self.insert_op(sys.maxsize, type, inputs, outputs, attrs)
 
     def prepend_op(
         self,

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,16 @@ def _operator(op_type: str, reflected: bool = False) -> Callable[[Variable, Any]
         from headrace.core.layers.arithmetic import binary  # Layers are built on variables.
 
         return binary(op_type, other, self) if reflected else binary(op_type, self, other)
+
+    return method
+
+
+def _equality(op_type: str) -> Callable[[Variable, object], Any]:
+    def method(self: Variable, other: object) -> Any:
+        from headrace.core.layers.equality import Equality
+
+        is_operand = issubclass(type(other), Variable) or isinstance(other, Real)
+        return Equality(op_type, self, other) if is_operand else NotImplemented
 
     return method
 
@@ -65,6 +76,8 @@ class Variable:
     __iter__ = None  # Python would otherwise iterate by indexing, and a batch has no known end.
     __lt__, __le__ = _operator("less_than"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __hash__ = object.__hash__
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "stop_gradient" and value != self.stop_gradient:

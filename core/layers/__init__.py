@@ -1,5 +1,7 @@
 """The functions that models are built from. Names and formulas are those of Fluid 1.x."""
 
+import sys
+
 from headrace.core.layers.activations import (
     brelu,
     elu,
@@ -77,7 +79,15 @@ from headrace.core.layers.arithmetic import (
     tanh,
     tanh_shrink,
 )
-from headrace.core.layers.branching import Print, Switch, case, cond, switch_case, while_loop
+from headrace.core.layers.branching import (
+    IfElse,
+    Print,
+    Switch,
+    case,
+    cond,
+    switch_case,
+    while_loop,
+)
 from headrace.core.layers.cells import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
 from headrace.core.layers.control_flow import (
     While,
@@ -93,6 +103,7 @@ from headrace.core.layers.control_flow import (
     reorder_lod_tensor_by_rank,
     shrink_memory,
 )
+from headrace.core.layers.crf import crf_decoding, linear_chain_crf
 from headrace.core.layers.dynamic_rnn import DynamicRNN
 from headrace.core.layers.images import adaptive_pool2d, conv2d, conv2d_transpose, pool2d
 from headrace.core.layers.indexing import (
@@ -110,7 +121,6 @@ from headrace.core.layers.indexing import (
     where,
 )
 from headrace.core.layers.losses import (
-    accuracy,
     bpr_loss,
     cross_entropy,
     dice_loss,
@@ -132,6 +142,7 @@ from headrace.core.layers.many_classes import (
     sampled_softmax,
     sampled_softmax_with_cross_entropy,
 )
+from headrace.core.layers.metric_op import accuracy, auc
 from headrace.core.layers.nn import (
     dropout,
     embedding,
@@ -229,6 +240,7 @@ from headrace.core.layers.tensor import (
 
 __all__ = [
     "DynamicRNN",
+    "IfElse",
     "Print",
     "StaticRNN",
     "Switch",
@@ -247,6 +259,7 @@ __all__ = [
     "asin",
     "assign",
     "atan",
+    "auc",
     "autoincreased_step_counter",
     "batch_norm",
     "bmm",
@@ -269,6 +282,7 @@ __all__ = [
     "create_global_var",
     "create_parameter",
     "create_tensor",
+    "crf_decoding",
     "cross_entropy",
     "cumsum",
     "data",
@@ -325,6 +339,7 @@ __all__ = [
     "leaky_relu",
     "less_equal",
     "less_than",
+    "linear_chain_crf",
     "linear_lr_warmup",
     "linspace",
     "lod_rank_table",
@@ -440,3 +455,7 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# Fluid's scripts also reach a layer through the module that has it there, as in `layers.ops.tanh`.
+_FLUID_MODULES = "control_flow io learning_rate_scheduler loss metric_op nn ops sequence_lod tensor"
+globals().update(dict.fromkeys(_FLUID_MODULES.split(), sys.modules[__name__]))

@@ -1,7 +1,7 @@
 """Conditionals, and printing.
 
 A branch is a `While` that runs at most once, so one that is not taken is not computed, raises
-nothing and gives no gradient. To choose for each sample, use `where`.
+nothing and gives no gradient. To choose for each sample, use `where` or `IfElse`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -49,6 +49,59 @@ class Switch:
 
     def default(self) -> AbstractContextManager[None]:
         return self.case(self._none_yet)
+
+
+class IfElse:
+    """Sends each row to one of two blocks, by a column `cond`, and puts their outputs together.
+
+    choice = IfElse(x > 0)
+    with choice.true_block():
+        choice.output(sqrt(choice.input(x)))
+    with choice.false_block():
+        choice.output(-choice.input(x))
+    [y] = choice()
+    """
+
+    def __init__(self, cond: Variable, name: str | None = None) -> None:
+        self._condition, self._name = variable(cond, "IfElse"), name
+        self._side: bool | None = None
+        self._outputs: dict[bool, list[Variable]] = {True: [], False: []}
+
+    def true_block(self) -> AbstractContextManager[None]:
+        return self._block(True)
+
+    def false_block(self) -> AbstractContextManager[None]:
+        return self._block(False)
+
+    def input(self, x: Variable) -> Variable:
+        """The rows of `x` that go to this block. There may be none."""
+        return call("rows_where", x, self._condition, holds=self._inside("input"), name=self._name)
+
+    def output(self, *outs: Variable) -> None:
+        self._outputs[self._inside("output")] += outs
+
+    def __call__(self) -> list[Variable]:
+        """If only one block has outputs, they have just its rows."""
+        true, false = self._outputs[True], self._outputs[False]
+        if not (true or false) or (true and false and len(true) != len(false)):
+            raise ValueError(f"the blocks of an IfElse have {len(true)} and {len(false)} outputs")
+        merged = partial(call, "merge_rows", self._condition, name=self._name)
+        return list(map(merged, true, false) if true and false else true or false)
+
+    @contextmanager
+    def _block(self, side: bool) -> Iterator[None]:
+        if self._side is not None:
+            raise ValueError("the blocks of one IfElse cannot be nested")
+        self._side = side
+        try:
+            yield
+        finally:
+            self._side = None
+
+    def _inside(self, method: str) -> bool:
+        if self._side is None:
+            raise ValueError(f"IfElse.{method} can be called only in true_block or false_block")
+        return self._side
 
 
 def case(

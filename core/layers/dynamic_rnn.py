@@ -31,7 +31,7 @@ class Recurrence:
         self._outputs: list[Variable] = []
         self._results: list[Variable] = []
 
-    def update_memory(self, ex_mem: Variable, new_mem: Variable) -> None:
+    def _update_memory(self, ex_mem: Variable, new_mem: Variable) -> None:
         self._check_inside("update_memory", ex_mem, new_mem)
         if ex_mem not in self._memories:
             raise self._error(f"{ex_mem.name!r} did not come from its memory()")
@@ -185,3 +185,6 @@ class DynamicRNN(Recurrence):
             with self._outside():
                 init = fill_constant_batch_size_like(self._table, [-1, *shape], dtype, value)
         return self._bring_in(init, 0, self._memories)
+
+    def update_memory(self, ex_mem: Variable, new_mem: Variable) -> None:
+        self._update_memory(ex_mem, new_mem)

@@ -1,7 +1,7 @@
 """What every layer does: append an op to the current block, and create parameters."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +13,9 @@ from headrace.core.ir.program import Block, Slots
 from headrace.core.ir.variable import Parameter, Variable
 from headrace.core.ops.registry import OPS, Definition
 from headrace.core.param_attr import ParamAttrLike, as_param_attr
+
+# Sizes or places. A variable among them holds one, and one in their stead holds all.
+Numbers: TypeAlias = Sequence[int | Variable] | Variable
 
 
 def current_block() -> Block:
@@ -34,6 +37,28 @@ def call(
     out = temporary(op_type, name) if out is None else out
     current_block().append_op(op_type, slots, {rule.outputs[-1]: out}, attrs)
     return out
+
+
+def has_variables(numbers: Numbers) -> bool:
+    if isinstance(numbers, list | tuple):
+        return any(isinstance(x, Variable) for x in numbers)
+    return isinstance(numbers, Variable)
+
+
+def entries(numbers: Numbers) -> Sequence[int | Variable]:
+    if not isinstance(numbers, Variable):
+        return numbers
+    if len(numbers.shape or ()) != 1 or numbers.shape == (-1,):
+        raise TypeError(f"sizes must be a vector of known length, not {numbers.describe()}")
+    return [numbers[k] for k in range((numbers.shape or ())[0])]
+
+
+def call_sized(op_type: str, *inputs: Variable, numbers: Numbers, **attrs: Any) -> Variable:
+    """Append an op of `ops.sized`."""
+    listed = entries(numbers)
+    given = {k: x for k, x in enumerate(listed) if isinstance(x, Variable)}
+    known = [1 if k in given else x for k, x in enumerate(listed)]
+    return call(op_type, *inputs, list(given.values()), known=known, places=list(given), **attrs)
 
 
 def activated(x: Variable, act: str | None) -> Variable:

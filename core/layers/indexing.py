@@ -6,25 +6,32 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headrace.core.ir.variable import Variable
-from headrace.core.layers.helper import call
+from headrace.core.layers.helper import Numbers, call, call_sized, entries, has_variables
 from headrace.core.layers.shaping import squeeze, unsqueeze
 
 _FAR = 2**62  # Beyond either end of any axis.
 
 
-def slice(
-    input: Variable, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int]
-) -> Variable:
+def slice(input: Variable, axes: Sequence[int], starts: Numbers, ends: Numbers) -> Variable:
+    if has_variables(starts) or has_variables(ends):
+        return strided_slice(input, axes, starts, ends, [1] * len(axes))
     return call("slice", input, axes=axes, starts=starts, ends=ends)
 
 
 def strided_slice(
     input: Variable,
     axes: Sequence[int],
-    starts: Sequence[int],
-    ends: Sequence[int],
+    starts: Numbers,
+    ends: Numbers,
     strides: Sequence[int],
 ) -> Variable:
+    if has_variables(starts) or has_variables(ends):
+        for axis, *bounds, step in zip(axes, entries(starts), entries(ends), strides, strict=True):
+            if has_variables(bounds):
+                input = call_sized("slice_sized", input, numbers=bounds, axis=axis, step=step)
+            else:
+                input = strided_slice(input, [axis], bounds[:1], bounds[1:], [step])
+        return input
     return call("slice", input, axes=axes, starts=starts, ends=ends, strides=strides)
 
 
@@ -103,7 +110,7 @@ def item(x: Variable, key: Any) -> Variable:
 
 
 def _range_of(x: Variable, axis: int, part: builtins.slice) -> Variable:
-    if part == builtins.slice(None):
+    if part.start is part.stop is part.step is None:
         return x
     step = 1 if part.step is None else part.step
     far = _FAR if step > 0 else -_FAR

@@ -1,4 +1,4 @@
-"""Losses, and accuracy.
+"""Losses.
 
 A loss gives one value for each sample, unless it says otherwise. `sample_weight` multiplies that.
 """
@@ -186,11 +186,6 @@ def label_smooth(
         raise ValueError(f"it needs epsilon from 0 to 1 and known classes, not {epsilon}, {label}")
     prior = 1 / classes if prior_dist is None else prior_dist
     return call("scale", label, scale=1 - epsilon, name=name) + epsilon * prior
-
-
-def accuracy(input: Variable, label: Variable, k: int = 1) -> Variable:
-    """The share of the batch whose label is among the `k` highest scores."""
-    return call("accuracy", input, label, k=k)
 
 
 def _weighted(loss: Variable, weight: Variable | None) -> Variable:

@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from headrace.core.ir.variable import Variable
-from headrace.core.layers.helper import activated, call, current_block, temporary, variable
+from headrace.core.layers.helper import (
+    Numbers,
+    activated,
+    call,
+    call_sized,
+    current_block,
+    entries,
+    has_variables,
+    temporary,
+    variable,
+)
 
 
 def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
@@ -27,13 +37,18 @@ def split(
 
 def reshape(
     x: Variable,
-    shape: Sequence[int],
-    *,
+    shape: Numbers,
+    actual_shape: Variable | None = None,
     act: str | None = None,
     inplace: bool = False,
     name: str | None = None,
 ) -> Variable:
     """In `shape`, 0 keeps the input's size at that place, and one -1 takes what is left."""
+    if actual_shape is not None:  # Then `shape` says which of the sizes are known already.
+        sizes = zip(entries(shape), entries(actual_shape), strict=True)
+        shape = [n if isinstance(n, int) and n > 0 else actual for n, actual in sizes]
+    if has_variables(shape):
+        return activated(call_sized("reshape_sized", x, numbers=shape, name=name), act)
     return activated(call("reshape", x, shape=shape, name=name), act)
 
 
@@ -66,8 +81,10 @@ def unstack(x: Variable, axis: int = 0, num: int | None = None) -> list[Variable
     return [squeeze(part, [axis]) for part in split(x, [1] * (num or sizes[axis]), axis)]
 
 
-def expand(x: Variable, expand_times: Sequence[int], name: str | None = None) -> Variable:
+def expand(x: Variable, expand_times: Numbers, name: str | None = None) -> Variable:
     """Repeats the whole of each axis so many times, as `numpy.tile` does."""
+    if has_variables(expand_times):
+        return call_sized("expand_sized", x, numbers=expand_times, name=name)
     return call("expand", x, expand_times=expand_times, name=name)
 
 

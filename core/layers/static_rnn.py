@@ -63,5 +63,8 @@ class StaticRNN(Recurrence):
                 init = fill_constant_batch_size_like(like, shape, dtype, init_value, axis)
         return self._bring_in(init, 0, self._memories)
 
+    def update_memory(self, mem: Variable, var: Variable) -> None:
+        self._update_memory(mem, var)
+
     def step_output(self, o: Variable) -> None:
         self.output(o)

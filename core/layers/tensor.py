@@ -14,9 +14,12 @@ from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Parameter, Variable, as_shape
 from headrace.core.layers.helper import (
+    Numbers,
     call,
+    call_sized,
     current_block,
     dtype_name,
+    has_variables,
     parameter,
 )
 from headrace.core.param_attr import ParamAttrLike
@@ -77,20 +80,23 @@ def create_global_var(
 
 
 def fill_constant(
-    shape: Sequence[int],
+    shape: Numbers,
     dtype: DTypeLike,
     value: float,
     force_cpu: bool = False,
     out: Variable | None = None,
 ) -> Variable:
-    return call("fill_constant", shape=shape, dtype=dtype_name(dtype), value=value, out=out)
+    filling: dict[str, Any] = {"dtype": dtype_name(dtype), "value": value, "out": out}
+    if has_variables(shape):
+        return call_sized("fill_sized", numbers=shape, **filling)
+    return call("fill_constant", shape=shape, **filling)
 
 
-def zeros(shape: Sequence[int], dtype: DTypeLike, force_cpu: bool = False) -> Variable:
+def zeros(shape: Numbers, dtype: DTypeLike, force_cpu: bool = False) -> Variable:
     return fill_constant(shape, dtype, 0)
 
 
-def ones(shape: Sequence[int], dtype: DTypeLike, force_cpu: bool = False) -> Variable:
+def ones(shape: Numbers, dtype: DTypeLike, force_cpu: bool = False) -> Variable:
     return fill_constant(shape, dtype, 1)
 
 
@@ -146,7 +152,10 @@ def gaussian_random(
     )
 
 
-def range(start: float, end: float, step: float, dtype: DTypeLike) -> Variable:
+def range(start: Any, end: Any, step: Any, dtype: DTypeLike) -> Variable:
+    """If a variable is among the three, all must be integers."""
+    if has_variables([start, end, step]):
+        return call_sized("range_sized", numbers=[start, end, step], dtype=dtype_name(dtype))
     return call("range", start=start, end=end, step=step, dtype=dtype_name(dtype))
 
 
@@ -163,8 +172,10 @@ def eye(
     return assign(np.tile(np.eye(num_rows, num_columns, dtype=dtype), [*(batch_shape or ()), 1, 1]))
 
 
-def create_tensor(dtype: DTypeLike, name: str | None = None) -> Variable:
+def create_tensor(dtype: DTypeLike, name: str | None = None, persistable: bool = False) -> Variable:
     """A variable for `assign` to write."""
+    if persistable:
+        raise ValueError("state needs a shape and a first value; use create_global_var")
     return current_block().create_var(name, dtype=dtype)
 
 

@@ -6,6 +6,7 @@ and its kernel and gradient, since the primitives that it calls have theirs.
 
 from headrace.core.ops import (  # noqa: F401  (importing registers them)
     activations,
+    auc,
     branching,
     control_flow,
     creation,
@@ -21,6 +22,7 @@ from headrace.core.ops import (  # noqa: F401  (importing registers them)
     sequence,
     sequence_shaping,
     shaping,
+    sized,
     tables,
     training,
     updates,

@@ -12,8 +12,10 @@ from headrace.core.graph.values import Value, as_value, like, number, offsets
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.registry import op
 from headrace.core.primitives import indices
-from headrace.core.primitives.basic import Host, View, host, with_lod
+from headrace.core.primitives.basic import Host, View, host, ids, require, view, with_lod
 from headrace.core.primitives.elementwise import full
+from headrace.core.primitives.layout import concat
+from headrace.core.primitives.rows import gather
 
 
 @op("-> Out")
@@ -26,6 +28,40 @@ def vacant(*, shape: list[int], dtype: str, lod_level: int = 0) -> Value:
 
 def _no_sequences() -> indices.Index:
     return np.zeros(1, np.int64)
+
+
+@op("X Mask -> Out")
+def rows_where(x: Value, mask: Value, *, holds: bool) -> Value:
+    if x.lod:
+        raise RuleError("it chooses rows, not sequences; pool them first, or use layers.where")
+    count, flags = number(), require(_flags(mask), x.dims[0])
+    return gather(x, host(_chosen, [flags, int(holds)], count, ids(count)))
+
+
+def _chosen(flags: HostArray, holds: int) -> tuple[int, indices.Index]:
+    found = np.flatnonzero(flags == holds).astype(np.int64)
+    return len(found), found
+
+
+@op("Mask True False -> Out")
+def merge_rows(mask: Value, true: Value, false: Value) -> Value:
+    """The inverse of `rows_where`."""
+    inputs = [_flags(mask), true.dims[0], false.dims[0]]
+    return gather(concat([true, false], 0), host(_sources, inputs, ids(mask.dims[0])))
+
+
+def _sources(flags: HostArray, trues: int, falses: int) -> indices.Index:
+    wanted = int(flags.sum()), int((~flags).sum())
+    if (trues, falses) != wanted:
+        raise RuleError(f"the blocks got {wanted} rows, but their outputs have {trues, falses}")
+    places = np.where(flags, flags.cumsum(), trues + (~flags).cumsum()) - 1
+    return places.astype(np.int64)
+
+
+def _flags(mask: Value) -> Value:
+    if mask.dtype != "bool" or mask.dims[1:] not in ((), (1,)):
+        raise RuleError(f"the condition must be one bool for each row, not {mask}")
+    return view(mask, mask.dims[0])
 
 
 @dataclass(eq=False)

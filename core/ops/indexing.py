@@ -48,18 +48,19 @@ def slice(
     axes = [axis_of(x, axis) for axis in axes]
     result = mixing(x, axes)
     for axis, *bounds in zip(axes, starts, ends, strides, strict=True):
-        result = _sliced(result, axis, *bounds)
+        result = sliced(result, axis, *bounds)
     return with_lod(result, () if 0 in axes else x.lod)
 
 
-def _sliced(x: Value, axis: int, start: int, stop: int, step: int) -> Value:
+def sliced(x: Value, axis: int, start: Dim, stop: Dim, step: int) -> Value:
     size = x.dims[axis]
     first: Dim
     count: Dim
-    if isinstance(size, int):
+    if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
         first, count = _span(start, stop, step, size)
     else:
-        first, count = record(Host([size], [number(), number()], _span, (start, stop, step)))
+        bounds = list(map(as_value, (start, stop, step, size)))
+        first, count = record(Host(bounds, [number(), number()], _span))
     if step == 1:
         rest = calculate(calculate(size, "-", first), "-", count)
         return layout.split(x, [first, count, rest], axis)[1]

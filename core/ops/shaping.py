@@ -78,14 +78,14 @@ def _reshaped(x: Value, shape: list[int]) -> Value:
     if -1 not in shape:
         return view(require(view(x, product(x.dims)), product(dims)), *dims)
     if known % wanted:
-        left: Dim = emit(Host([as_value(product(old))], [number()], _quotient, (wanted,)))
+        left: Dim = emit(Host([as_value(product(old))], [number()], quotient, (wanted,)))
     else:
         left = product([known // wanted, *unknown])
     dims[shape.index(-1)] = left
     return view(x, *dims)
 
 
-def _quotient(divisor: int, elements: int) -> int:
+def quotient(divisor: int, elements: int) -> int:
     if elements % divisor if divisor else elements:
         raise RuleError(f"{elements} elements do not divide into parts of {divisor}")
     return elements // (divisor or 1)
@@ -140,7 +140,7 @@ def stack(xs: list[Value], *, axis: int = 0) -> Value:
 def expand(x: Value, *, expand_times: list[int]) -> Value:
     if len(expand_times) != len(x.dims) or min(expand_times) < 1:
         raise RuleError(f"{expand_times} must give each axis of {x} a count of at least 1")
-    return _tiled(x, expand_times)
+    return tiled(x, expand_times)
 
 
 @op("X Target -> Out")
@@ -150,13 +150,13 @@ def expand_as(x: Value, target: Value) -> Value:
     times: list[Dim] = []
     for own, wanted in zip(x.dims, target.dims, strict=True):
         if isinstance(own, int) and isinstance(wanted, int):
-            times.append(_quotient(own, wanted))
+            times.append(quotient(own, wanted))
         else:
-            times.append(wanted if own == 1 else host(_quotient, [own, wanted], number()))
-    return with_lod(view(_tiled(x, times), *target.dims), target.lod)
+            times.append(wanted if own == 1 else host(quotient, [own, wanted], number()))
+    return with_lod(view(tiled(x, times), *target.dims), target.lod)
 
 
-def _tiled(x: Value, times: Sequence[Dim]) -> Value:
+def tiled(x: Value, times: Sequence[Dim]) -> Value:
     pairs = list(zip(times, x.dims, strict=True))
     spaced = view(x, *(size for dim in x.dims for size in (1, dim)))
     tiles = broadcast(spaced, *(size for pair in pairs for size in pair))

@@ -4,7 +4,17 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from headrace.core import clip, custom, initializer, layers, nets, optimizer, regularizer
+from headrace.core import (
+    backward,
+    clip,
+    custom,
+    initializer,
+    layers,
+    nets,
+    optimizer,
+    param_attr,
+    regularizer,
+)
 from headrace.core.backends import CPUPlace, CUDAPlace
 from headrace.core.backends.base import DeviceError
 from headrace.core.backward import append_backward, gradients
@@ -13,7 +23,12 @@ from headrace.core.feeding import DataFeeder
 from headrace.core.inputs import embedding, one_hot
 from headrace.core.ir import unique_name
 from headrace.core.ir.attributes import AttrType
-from headrace.core.ir.defaults import default_main_program, default_startup_program, program_guard
+from headrace.core.ir.defaults import (
+    default_main_program,
+    default_startup_program,
+    name_scope,
+    program_guard,
+)
 from headrace.core.ir.operator import Operator
 from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import Parameter, Variable, VarType
@@ -74,6 +89,7 @@ __all__ = [
     "VarType",
     "Variable",
     "append_backward",
+    "backward",
     "callbacks",
     "clip",
     "create_lod_tensor",
@@ -89,9 +105,11 @@ __all__ = [
     "load",
     "load_batch",
     "metrics",
+    "name_scope",
     "nets",
     "one_hot",
     "optimizer",
+    "param_attr",
     "program_guard",
     "regularizer",
     "scope_guard",

@@ -2,10 +2,29 @@ import pytest
 
 from conformance.check import check
 from conformance.models import MODELS, family_of
+from support.jobs import run
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_gives_the_losses_and_weights_that_fluid_gave(name, request):
-    if family_of(MODELS[name]) == "layers" and name != "lenet":  # Each has dozens of kernels.
+    is_large = family_of(MODELS[name]) == "layers" and name != "lenet"
+    if is_large or name in ("crf_tagger", "nested_rnn_on_documents"):  # Dozens of kernels each.
         request.getfixturevalue("interpreted")
     check(name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", sorted(set(map(family_of, MODELS.values()))))
+def test_two_trainers_and_three_servers_give_the_weights_that_fluid_gave(family, tmp_path):
+    script = """
+        import sys
+        import headrace as hr
+        from conformance.check import check
+        from support.interpreted import backend
+        from support.jobs import report
+
+        hr.core.executor.backend_for = lambda place: backend()
+        report([check(name) or name for name in sys.argv[1:]])
+    """
+    names = [name for name, build in MODELS.items() if family_of(build) == family]
+    assert run(tmp_path, script, *names, trainers=2, pservers=3).results() == [names] * 2

@@ -137,3 +137,9 @@ def test_a_class_that_is_masked_out_adds_nothing_to_a_soft_labels_loss():
     loss = L.softmax_with_cross_entropy(x, L.data("label", [2]), soft_label=True)
     found, grad = run([loss, *hr.gradients(loss, x)], x=[[3, -np.inf]], label=[[1, 0]])
     assert (found.tolist(), grad.tolist()) == ([[0]], [[0, 0]])
+
+
+def test_several_targets_add_up_under_weights_that_count_as_constants(interpreted):
+    x = hr.layers.data("x", [2], stop_gradient=False)
+    [grad] = hr.gradients([x * x, x * 3], x, [x, None])
+    assert hr.Executor().run(feed={"x": [[1, 2]]}, fetch_list=[grad])[0].tolist() == [[5, 11]]

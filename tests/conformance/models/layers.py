@@ -125,3 +125,34 @@ def branch_on_the_batch(fl):
     h = L.fc(x, 4)
     chosen = L.cond(L.mean(x) > 0, lambda: L.fc(h, 4, act="tanh"), lambda: h * h)
     return [x, label], classify(fl, chosen, label), fl.optimizer.SGD(0.2), picture(3)
+
+
+@model
+def branch_on_each_row(fl):
+    L = fl.layers
+    x, label, kind = L.data("x", [3]), ids(fl, "label"), ids(fl, "kind")
+    h, choice = L.fc(x, 4), L.IfElse(kind == 1)
+    with choice.true_block():
+        choice.output(L.fc(choice.input(h), 4, act="tanh"))
+    with choice.false_block():
+        choice.output(choice.input(h) * 2)
+    keep = L.cast(kind != label, "float32")
+    keep.stop_gradient = True
+    loss = classify(fl, choice()[0] * keep, label)
+
+    def sample(rng):
+        return rng.randn(3), [rng.randint(2)], [rng.randint(2)]
+
+    return [x, label, kind], loss, fl.optimizer.SGD(0.2), sample
+
+
+@model
+def sizes_from_the_batch(fl):
+    L = fl.layers
+    x, label = L.data("x", [3]), ids(fl, "label")
+    with fl.name_scope("body"):
+        h, rows = L.nn.fc(x, 6, param_attr=fl.param_attr.ParamAttr("w")), L.shape(x)[0]
+    token = L.expand(L.create_parameter([1, 1, 2], "float32"), [rows, 1, 1])
+    steps = L.tensor.concat([token, L.reshape(h, [rows, 3, 2])], 1)
+    steps = L.ops.tanh(steps + L.fill_constant([rows, 4, 2], "float32", 0.5))
+    return [x, label], classify(fl, steps, label), fl.optimizer.SGD(0.2), picture(3)

@@ -133,3 +133,41 @@ def text_cnn_global_clip(fl):
     rate = fl.layers.exponential_decay(1.0, 2, 0.5)
     optimizer = fl.optimizer.SGD(rate, grad_clip=fl.clip.GradientClipByGlobalNorm(0.1))
     return [words, label], classify(fl, towers, label), optimizer, review
+
+
+@model
+def nested_rnn_on_documents(fl):
+    layers, document, label = fl.layers, ids(fl, "document", 2), ids(fl, "label")
+    x, outer = layers.embedding(document, [VOCABULARY, 4]), layers.DynamicRNN()
+    with outer.block():
+        words, summary, inner = outer.step_input(x), outer.memory(shape=[3]), layers.DynamicRNN()
+        with inner.block():
+            word, state = inner.step_input(words), inner.memory(init=summary, need_reorder=True)
+            new_state = layers.fc([word, state], 3, act="tanh")
+            inner.update_memory(state, new_state)
+            inner.output(new_state)
+        new_summary = layers.fc([layers.sequence_last_step(inner()), summary], 3, act="tanh")
+        outer.update_memory(summary, new_summary)
+        outer.output(new_summary)
+    loss = classify(fl, layers.sequence_last_step(outer()), label)
+
+    def sample(rng):
+        return [sentence(rng) for _ in range(rng.randint(1, 4))], [rng.randint(2)]
+
+    return [document, label], loss, fl.optimizer.SGD(0.5), sample
+
+
+@model
+def crf_tagger(fl):
+    """The share of right tags is added to the loss, so that the record holds the decoder too."""
+    layers, words, tags = fl.layers, ids(fl, "words", 1), ids(fl, "tags", 1)
+    scores = layers.fc(sparse_embedding(fl, words), 4)
+    cost = layers.linear_chain_crf(scores, tags, fl.ParamAttr("moves", learning_rate=0.5))
+    right = layers.cast(layers.crf_decoding(scores, fl.ParamAttr("moves"), tags), "float32")
+    right.stop_gradient = True
+
+    def sample(rng):
+        words = sentence(rng)
+        return words, [word % 4 for word in words]
+
+    return [words, tags], layers.mean(cost) + layers.mean(right), fl.optimizer.SGD(0.5), sample

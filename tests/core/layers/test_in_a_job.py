@@ -1,5 +1,7 @@
 """Layers with state, randomness or sparse rows, under a launch."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -32,7 +34,18 @@ SCRIPT = """
             t.fit({"x": rows}, epochs=12, batch_size=7)
             mean = t.parameters["mean"].copy()
             score = t.evaluate({"x": rows + 10}, {"y": L.mean(y)})["y"]
-            return rows.mean(0), mean, t.parameters["mean"].copy(), score
+            t.export("model", [y])
+            exported = hr.load("model").predict({"x": rows + 10})
+            return rows.mean(0), mean, t.parameters["mean"].copy(), score, exported
+
+    def auc():
+        x, label = L.data("x", [1]), L.data("label", [1], dtype="int64")
+        area, _, _ = L.auc(x, label, num_thresholds=9)
+        w = L.create_parameter([1], "float32", "w", default_initializer=hr.initializer.Constant())
+        rng = np.random.default_rng(0)
+        with trainer(L.mean(x) * w * L.cast(area, "float32")) as t:
+            t.fit({"x": rng.random(21), "label": rng.integers(2, size=21)}, batch_size=7)
+            return t.parameters["w"].copy()
 
     def masks():
         w = L.create_parameter([200], "float32", "w", default_initializer=hr.initializer.Constant())
@@ -63,7 +76,7 @@ SCRIPT = """
             return errors, (t.parameters["words"] != before).any(1).tolist()
 
     results = {}
-    for scenario in (running_statistics, masks, sampled_softmax, bad_ids):
+    for scenario in (running_statistics, auc, masks, sampled_softmax, bad_ids):
         with hr.program_guard(hr.Program(), hr.Program()), hr.unique_name.guard():
             results[scenario.__name__] = scenario()
     report(results)
@@ -76,15 +89,36 @@ def alone(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("job"), SCRIPT, trainers=2, pservers=2).results()[1]
+def job(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("job"), SCRIPT, trainers=2, pservers=2)
 
 
-def test_running_statistics_follow_all_shares_and_evaluation_uses_them(launched):
-    true_mean, mean, mean_afterwards, score = launched["running_statistics"]
+@pytest.fixture(scope="module")
+def launched(job):
+    return job.results()[1]
+
+
+def test_the_job_says_once_which_ops_act_on_each_trainers_share(job):
+    lines = [line for line in job.stderr.splitlines() if "its own share" in line]
+    assert [re.findall(r"(\w+) \(\w+\.py:\d+\)", x) for x in lines] == [["batch_norm"], ["dropout"]]
+
+
+def test_the_job_warns_of_trainers_that_step_on_the_same_data(job):
+    """Only `bad_ids` does so."""
+    assert job.stderr.count("every trainer gives step the same data") == 1
+
+
+def test_auc_counts_the_samples_of_all_trainers(alone, launched):
+    assert alone["auc"] < -0.01
+    assert_allclose(launched["auc"], alone["auc"], 1e-6)
+
+
+def test_running_statistics_follow_all_shares_and_evaluation_and_export_use_them(launched):
+    true_mean, mean, mean_afterwards, score, exported = launched["running_statistics"]
     assert_allclose(mean, true_mean, 1e-3)
     assert_array_equal(mean_afterwards, mean)
     assert score > 0.5  # By the batch's own statistics it would be 0.
+    assert exported.mean() == pytest.approx(score, 1e-5)
 
 
 def test_each_trainer_draws_its_own_dropout_mask(launched):

@@ -1,5 +1,7 @@
 """What layers do besides computing a formula, which the op table checks."""
 
+from itertools import pairwise, product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -190,3 +192,84 @@ def test_print_shows_values_and_gradients_for_the_first_runs(run, capsys):
         "gradient of seen x float32[2, 2]: 2.0 2.0 2.0 ...",
         *["unused int32[2]: 2 2"] * 2,
     ]
+
+
+def test_equality_is_an_op_where_it_was_written(run):
+    x, count = L.data("x", [1], dtype="int64"), L.fill_constant([1], "int64", 2)
+    same, other = x == count, x != 0
+    other.stop_gradient = True
+    L.increment(count)
+    found = run(same, other, L.ones([1], "float32") * (x == count), x=np.array([[0], [2], [3]]))
+    assert_array_equal(np.hstack(found), [[0, 0, 0], [1, 1, 0], [0, 1, 1]])
+
+
+def test_looking_for_a_variable_in_a_list_changes_no_program():
+    x, y, z = (L.data(name, [k + 2]) for k, name in enumerate("xyz"))
+    before = str(hr.default_main_program())
+    assert ([x, y].index(y), z in [x, y, None, "z"], bool(x != y)) == (1, False, True)
+    with pytest.raises(TypeError, match="neither true nor false"):
+        bool(x == 0)
+    assert str(hr.default_main_program()) == before
+
+
+@pytest.mark.parametrize(("slide_steps", "recent"), [(0, 7 / 9), (1, 0), (2, 1 / 2)])
+def test_auc_covers_all_runs_and_the_last_few(run, slide_steps, recent):
+    p, label = L.data("p", [2]), L.data("label", [1], dtype="int64")
+    overall, sliding, states = L.auc(p, label, slide_steps=slide_steps)
+    for negative, positive in ((0, 1), (0.2, 0.4), (0.4, 0.2)):
+        feed = {"p": [[1 - negative, negative], [1 - positive, positive]], "label": [[0], [1]]}
+        found = run(overall, sliding, states[2], **feed)
+    assert_allclose(np.hstack(found[:2]), [7 / 9, recent])
+    assert found[2].sum() == 3
+    with pytest.raises(hr.ProgramError, match="probabilities, not 2"):
+        run(overall, p=[[0, 2]], label=[[1]])
+
+
+def test_accuracy_can_give_its_counts(run):
+    counts = L.create_tensor("int64"), L.create_tensor("int32")
+    L.accuracy(L.data("x", [2]), L.data("label", [1], dtype="int64"), 1, *counts)
+    assert run(*counts, x=[[0, 1]] * 3, label=[[1], [0], [1]]) == [2, 3]
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_crf_agrees_with_trying_every_path(run, padded):
+    x, weight = normal(3, 3, 2) * 50, normal(4, 2) * 50
+    tags, lengths = np.array([[1, 0, 1], [0, 0, 0], [0, 0, 0]]), [3, 0, 1]
+    scores, label = L.data("x", [3, 2], dtype="float64"), L.data("tags", [3, 1], dtype="int64")
+    length = L.data("length", [1], dtype="int64")
+    if not padded:
+        scores, label, length = *(L.sequence_unpad(v, length[:, 0]) for v in (scores, label)), None
+    attr = hr.ParamAttr("moves", hr.initializer.NumpyArrayInitializer(weight))
+    outputs = (
+        L.linear_chain_crf(scores, label, attr, length),
+        L.crf_decoding(scores, attr, None, length),
+    )
+    costs, paths = run(*outputs, x=x, tags=tags[..., None], length=np.array([lengths]).T)
+
+    def score(k, path):
+        moves = sum(weight[2 + a, b] for a, b in pairwise(path))
+        return weight[0, path[0]] + x[k, range(len(path)), path].sum() + moves + weight[1, path[-1]]
+
+    paths = [paths[0], None, paths[2, :1]] if padded else np.split(paths[:, 0], [3, 3])
+    assert costs[1] == 0
+    for k in (0, 2):
+        every = {path: score(k, path) for path in product(range(2), repeat=lengths[k])}
+        given = every[tuple(tags[k, : lengths[k]])]
+        assert_allclose(costs[k], special.logsumexp(list(every.values())) - given, atol=1e-9)
+        assert tuple(paths[k]) == max(every, key=every.get)
+
+
+@pytest.mark.parametrize(
+    ("build", "problem"),
+    [
+        (lambda x, n: L.zeros([n - 9], "float32"), "size cannot be -6"),
+        (lambda x, n: L.reshape(x, [n, 3]), "shape"),
+        (lambda x, n: L.reshape(x, [n + 1, -1]), "do not divide"),
+        (lambda x, n: L.range(0, 1, n - 3, "int64"), "steps of 0"),
+        (lambda x, n: L.expand(x, [x, 1]), "one integer"),
+    ],
+)
+def test_a_size_from_a_variable_that_cannot_be_is_refused(run, build, problem):
+    x = L.data("x", [2])
+    with pytest.raises(hr.ProgramError, match=problem):
+        run(build(x, L.shape(x)[0]), x=normal(3, 2))

@@ -26,6 +26,10 @@ def slices(x):
     return x[:, 1:, -1], x[-1], x[1:9, None, ..., ::-2], x[::-1, :0]
 
 
+def size(x, axis):
+    return L.shape(x)[axis]
+
+
 # fmt: off
 CASES = [
     Case("concat", lambda *xs: L.concat(xs, -1), lambda *xs: np.hstack(xs), X, Y[:, :2]),
@@ -64,5 +68,17 @@ CASES = [
              lambda x: (np.tril(x), np.triu(x, 1)), CUBE),
     Composed("range", lambda: (L.range(2, 9, 3, "int32"), L.range(1, 0, -0.25, "float64")),
              lambda: (np.arange(2, 9, 3), np.arange(1, 0, -0.25))),
+    Composed("fill_sized", lambda x: (x + L.ones(L.shape(x), x.dtype),
+                                      L.fill_constant([2, size(x, 0)], "int64", 7)),
+             lambda x: (x + 1, np.full((2, 3), 7)), X),
+    Composed("reshape_sized", lambda x: (L.reshape(x, [size(x, 2), 0, -1]),
+                                         L.reshape(L.flatten(x), [-1, 3, 4], L.shape(x))),
+             lambda x: (x.reshape(4, 3, 2), x), CUBE),
+    Composed("expand_sized", lambda x: L.expand(x, [1, size(x, 0)]), lambda x: np.tile(x, 3), X),
+    Composed("slice_sized", lambda x: (L.slice(x, [1, 2], [1, -size(x, 0)], [9, size(x, 1)]),
+                                       x[:, :, size(x, 0)::-2]),
+             lambda x: (x[:, 1:, -2:3], x[:, :, 2::-2]), CUBE),
+    Composed("range_sized", lambda x: L.range(size(x, 1), -3, -2, "int32"),
+             lambda x: np.arange(4, -3, -2), X),
 ]
 # fmt: on
