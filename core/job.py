@@ -14,9 +14,11 @@ from headrace.core.files import write_whole
 
 ROLE, RANK, JOB_DIR = "HEADRACE_ROLE", "HEADRACE_RANK", "HEADRACE_JOB_DIR"
 GENERATION = "HEADRACE_GENERATION"
+RETURNING = "HEADRACE_RETURNING"  # Set for a trainer that replaces one while the others go on.
 MOST_TRAINERS = 1024
 LEASE_SECONDS = 20.0
 KEEP_CHECKPOINTS = 2
+STALENESS_PER_TRAINER = 8  # The default bound, so a trainer may be about this many times slower.
 RESTART_ME = os.EX_TEMPFAIL  # The exit code of a trainer that has lost one of its peers.
 
 
@@ -26,6 +28,7 @@ class Control:
 
     trainers: int
     pservers: int
+    most_staleness: int | None = None  # None in sync mode.
     threads: int = 1  # Each trainer's. They decide how sums are rounded.
     lease_seconds: float = LEASE_SECONDS
     checkpoint_seconds: float | None = None
@@ -37,6 +40,15 @@ class Control:
     generation: int = 0  # Counts the job's starts. Processes of an earlier one are shut out.
     restarts: int = 0  # Those that followed a failure,
     recovering: bool = False  # as this one did.
+
+    @property
+    def is_async(self) -> bool:
+        return self.most_staleness is not None
+
+    @property
+    def shares(self) -> int:
+        """How many trainers' gradients make one step."""
+        return 1 if self.is_async else self.trainers
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class MetricsLog:
         self._files, self._journal, self._rate = _Files(job_dir, model), journal, rate
         self.curve: list[tuple[int, float]] = []  # Steps and losses, thinned out as they grow.
         self.latest: Line = {}
-        self.shares: Mapping[int, Share] = {}  # Those of the last step.
-        self._steps = self._samples = self._samples_ever = 0
+        self.shares: Mapping[int, Share] = {}  # Each trainer's last.
+        self._epoch = self._steps = self._samples = self._samples_ever = 0
         self._loss = self._weight = 0.0
         self._marks = deque([(time.monotonic(), 0)], maxlen=1000)  # Times, and samples until then.
         self._unwritten: deque[Line] = deque()
@@ -54,8 +54,7 @@ class MetricsLog:
 
     @property
     def epoch(self) -> int | None:
-        epochs = [share.epoch for share in self.shares.values()]
-        return (max(epochs) or None) if epochs else self.latest.get("epoch")
+        return (self._epoch or None) if self.shares else self.latest.get("epoch")
 
     @property
     def samples_per_second(self) -> float:
@@ -64,7 +63,11 @@ class MetricsLog:
         return (self._samples_ever - samples) / (now - then)
 
     def stepped(self, shares: Mapping[int, Share], skipped: bool) -> None:
-        self.shares, samples = shares, sum(share.samples for share in shares.values())
+        self.shares, samples = (
+            {**self.shares, **shares},
+            sum(share.samples for share in shares.values()),
+        )
+        self._epoch = max(share.epoch for share in shares.values())
         self._steps += 1
         self._samples += samples
         self._samples_ever += samples

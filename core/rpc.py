@@ -45,8 +45,11 @@ class Stub:
         return self.send(method, self._request(method, fields), timeout)
 
     def stream(self, method: str, /, **fields: Any) -> Iterator[Any]:
+        return self.replies(method, self._request(method, fields))
+
+    def replies(self, method: str, request: Any) -> Iterator[Any]:
         """The call begins with the first `next`, and is cancelled if the iterator is dropped."""
-        replies = self.send(method, self._request(method, fields), None)
+        replies = self.send(method, request, None)
         try:
             yield from replies
         except grpc.RpcError as error:

@@ -18,6 +18,7 @@ from headrace.core.job import (
     KEEP_CHECKPOINTS,
     LEASE_SECONDS,
     MOST_TRAINERS,
+    STALENESS_PER_TRAINER,
     JobFolder,
 )
 from headrace.deploy import deploy_commands
@@ -37,6 +38,7 @@ app.command(context_settings={"ignore_unknown_options": True})(plan)
 
 class Mode(StrEnum):
     SYNC = "sync"
+    ASYNC = "async"
 
 
 def _option(panel: str, help: str, **limits: Any) -> Any:
@@ -55,7 +57,17 @@ def launch(
     args: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
     trainers: Annotated[int, typer.Option(min=0, max=MOST_TRAINERS, help="On this host.")] = 1,
     pservers: Annotated[int, typer.Option(min=0, max=MOST_TRAINERS, help="On this host.")] = 1,
-    mode: Mode = Mode.SYNC,
+    mode: Annotated[
+        Mode, typer.Option(help="In async mode, each trainer's batch is a step of its own.")
+    ] = Mode.SYNC,
+    max_staleness: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="How many steps may overtake an async one. "
+            f"Default: {STALENESS_PER_TRAINER} for each trainer.",
+        ),
+    ] = None,
     job_dir: Annotated[
         Path | None,
         typer.Option(
@@ -128,6 +140,8 @@ def launch(
         folder=JobFolder((job_dir or launcher.fresh_folder()).resolve()),
         trainers=trainers,
         pservers=pservers,
+        is_async=mode is Mode.ASYNC,
+        max_staleness=max_staleness,
         nodes=nnodes,
         node=node_rank,
         master=master,

@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from headrace.core.errors import JobError, PeerLost
@@ -32,11 +32,17 @@ class Ending:
     recoverable: bool = False
     servers_are_sound: bool = True
     output: str = ""  # The last words of the process that is the cause.
+    lost: pb.Process | None = None  # One that was killed or is frozen.
 
 
 class Generation:
     def __init__(
-        self, settings: Settings, roll: Roll, control: Control, runs: dict[int, pb.Orders.Run]
+        self,
+        settings: Settings,
+        roll: Roll,
+        control: Control,
+        runs: dict[int, pb.Orders.Run],
+        restarts: int,
     ) -> None:
         self._settings, self._roll, self._control, self._runs = settings, roll, control, runs
         self._folder = settings.folder
@@ -48,6 +54,7 @@ class Generation:
         self._stacks_asked = 0  # How often an operator has wanted them.
         self._stall_report = float(STALL_SECONDS)
         self.step = 0  # As last heard.
+        self.restarts = restarts  # Those of this launch, which count lone trainers too.
 
     def __enter__(self) -> Self:
         self._roll.order(self._runs)
@@ -58,6 +65,11 @@ class Generation:
             stub.close()
 
     def watch(self) -> Ending:
+        while self._mends(ending := self._next_ending()):
+            pass
+        return ending
+
+    def _next_ending(self) -> Ending:
         polled = time.monotonic()
         while not (ending := self._check_hosts() or self._check_processes()):
             self._tell_exits()
@@ -78,6 +90,11 @@ class Generation:
         if not (server := self._server(0)):
             return None
         reply = server.call("Checkpoint", halt=True)
+        if self._control.is_async and (seen := reply.staleness).steps:
+            say(
+                f"staleness was {seen.total / seen.steps:.2f} steps on average, and at most "
+                f"{seen.most} (--max-staleness {self._control.most_staleness})"
+            )
         return int(reply.step) if reply.HasField("step") else None
 
     def check_servers(self, trouble: PeerLost) -> Ending | None:
@@ -86,6 +103,30 @@ class Generation:
         if all(status and not status.recoverable for status in statuses):
             return None
         return Ending(f"the last checkpoint failed: {trouble}", 1, recoverable=True)
+
+    def _mends(self, ending: Ending) -> bool:
+        """An async job goes on while one trainer starts again, if every server agrees."""
+        lost, control, most = ending.lost, self._control, self._settings.max_restarts
+        if not (lost and lost.role == "trainer" and control.is_async and control.keep_checkpoints):
+            return False
+        if not (ending.servers_are_sound and self.restarts < most and self._may_replace(lost)):
+            return False
+        self.restarts += 1
+        self._control = replace(control, restarts=control.restarts + 1)
+        self._folder.write_control(self._control)
+        say(f"{ending.reason}; restart {self.restarts} of {most}, while the others go on")
+        for run in self._runs.values():
+            run.replace[lost.rank] = lost.pid
+        self._roll.order(self._runs)
+        return True
+
+    def _may_replace(self, lost: pb.Process) -> bool:
+        stubs, seconds = map(self._server, range(self._control.pservers)), _CULPRIT_SECONDS
+        with suppress(JobError):
+            return all(
+                s and s.call("TrainerLost", seconds, trainer=lost.rank).replaceable for s in stubs
+            )
+        return False
 
     def _check_hosts(self) -> Ending | None:
         hosts = self._roll.present()
@@ -119,9 +160,9 @@ class Generation:
         for p in processes:
             if p.exit_code < 0:
                 how = f"was killed by {_signal_name(-p.exit_code)}"
-                return Ending(f"{p.role} {p.rank} {how}", 128 - p.exit_code, True, sound)
+                return Ending(f"{p.role} {p.rank} {how}", 128 - p.exit_code, True, sound, lost=p)
             if p.stopped_seconds > self._control.lease_seconds:
-                return Ending(f"{p.role} {p.rank} is frozen", 1, True, sound)
+                return Ending(f"{p.role} {p.rank} is frozen", 1, True, sound, lost=p)
         return None
 
     def _after_loss(self, status: StatusReply | None) -> Ending:
@@ -256,8 +297,11 @@ class Generation:
         return self._stubs.get(server)
 
     def _processes(self) -> Iterator[pb.Process]:
-        for host in self._roll.present().values():
-            yield from host.processes if self._has_begun(host) else ()
+        """Without those that are being replaced."""
+        for node, host in self._roll.present().items():
+            for p in host.processes if self._has_begun(host) else ():
+                if p.role != "trainer" or self._runs[node].replace.get(p.rank) != p.pid:
+                    yield p
 
     def _has_begun(self, host: pb.HostReport) -> bool:
         return host.HasField("generation") and host.generation == self._control.generation

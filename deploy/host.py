@@ -14,7 +14,7 @@ from importlib.metadata import version
 from headrace.core import stacks
 from headrace.core.backends.cuda.discovery import visible_gpus
 from headrace.core.errors import JobError, PeerLost
-from headrace.core.job import GENERATION, JOB_DIR, RANK, ROLE, Control
+from headrace.core.job import GENERATION, JOB_DIR, RANK, RETURNING, ROLE, Control
 from headrace.core.notices import say
 from headrace.deploy.processes import Family
 from headrace.deploy.settings import Settings
@@ -116,10 +116,13 @@ class Host:
                 self._start(run, control, address)
             self._run = run
             self.wake()
-        elif self._family and run.stacks != self._run.stacks:
+        elif family := self._family:
+            for child in list(family.children):
+                if child.role == "trainer" and run.replace.get(child.rank) == child.process.pid:
+                    family.replace(child, {RETURNING: "1"})
+                elif run.stacks != self._run.stacks:
+                    child.process.send_signal(stacks.SIGNAL)
             self._run = run
-            for child in self._family.children:
-                child.process.send_signal(stacks.SIGNAL)
 
     def _control_for(self, run: pb.Orders.Run) -> Control | None:
         """None while a shared file system may only be slow to show it."""

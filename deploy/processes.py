@@ -24,6 +24,7 @@ os.read(0, 1)
 os.killpg(0, signal.SIGKILL)
 """
 _LAST_OUTPUT_SECONDS = 3
+_Recipe = tuple[Sequence[str], Mapping[str, str], Path, bool]
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class Family:
         self._keeper.stdout.read(1)  # From now on it survives the SIGTERM that stops the others.
         self.children: list[Child] = []
         self._on_exit = on_exit
+        self._recipes: dict[tuple[str, int], _Recipe] = {}
 
     def start(
         self,
@@ -72,6 +74,7 @@ class Family:
         echo: bool = False,
     ) -> Child:
         """With `echo`, its standard output and error also pass through to this process's."""
+        self._recipes[role, rank] = command, env, log, echo
         with log.open("ab") as file:
             start, output = file.tell(), subprocess.PIPE if echo else file
             process = subprocess.Popen(
@@ -96,6 +99,13 @@ class Family:
         self.children.append(child)
         return child
 
+    def replace(self, child: Child, more_env: Mapping[str, str]) -> None:
+        """Start it again, as it was started before."""
+        self._end(child)
+        self.children.remove(child)
+        command, env, log, echo = self._recipes[child.role, child.rank]
+        self.start(child.role, child.rank, command, {**env, **more_env}, log, echo)
+
     def stop(self, grace: float) -> None:
         """Leave no member running. Trainers get `grace` seconds, and servers outlast them."""
         try:
@@ -108,10 +118,13 @@ class Family:
             os.killpg(self._keeper.pid, signal.SIGKILL)
             self._keeper.communicate()
         for child in self.children:
-            child.process.kill()  # In case it has moved to a group of its own.
-            child.process.wait()
-            for copier in child.copiers:
-                copier.join(_LAST_OUTPUT_SECONDS)
+            self._end(child)  # In case it has moved to a group of its own.
+
+    def _end(self, child: Child) -> None:
+        child.process.kill()
+        child.process.wait()
+        for copier in child.copiers:
+            copier.join(_LAST_OUTPUT_SECONDS)
 
     def _watch(self, child: Child) -> None:
         child.process.wait()

@@ -51,6 +51,8 @@ class _Status(Collector):
         for name, text in _GAUGES.items():
             if status[name] is not None:
                 yield GaugeMetricFamily(f"headrace_{name}", text, float(status[name]))
+        if staleness := status["staleness"]:
+            yield GaugeMetricFamily("headrace_staleness", "The job's mean.", staleness["mean"])
         yield CounterMetricFamily("headrace_restarts", "After failures.", status["restarts"])
         states = GaugeMetricFamily("headrace_state", "1 for the job's state.", labels=["state"])
         for state in _STATES:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.core.credentials import Credentials
-from headrace.core.job import KEEP_CHECKPOINTS, LEASE_SECONDS, JobFolder
+from headrace.core.job import KEEP_CHECKPOINTS, LEASE_SECONDS, STALENESS_PER_TRAINER, JobFolder
 from headrace.proto.endpoints import LOOPBACK, check_host, is_loopback, is_wildcard, parsed
 
 MAX_RESTARTS = 10
@@ -20,6 +20,8 @@ class Settings:
     folder: JobFolder
     trainers: int = 1
     pservers: int = 1
+    is_async: bool = False
+    max_staleness: int | None = None
     nodes: int = 1
     node: int = 0
     master: str | None = None
@@ -38,6 +40,8 @@ class Settings:
     probe_port: int | None = None
 
     def __post_init__(self) -> None:
+        if self.max_staleness is not None and not self.is_async:
+            raise ValueError("--max-staleness is for --mode async")
         if self.master and not parsed(self.master)[1]:
             raise ValueError("--master needs a port that the other hosts know, so not 0")
         if self.host:
@@ -49,6 +53,11 @@ class Settings:
             )
         if self.host and is_loopback(self.host) and not is_loopback(self.master_host):
             raise ValueError(f"--host {self.host} is on loopback, but --master is not")
+
+    def most_staleness(self, trainers: int) -> int | None:
+        if self.is_async and self.max_staleness is None:
+            return STALENESS_PER_TRAINER * trainers
+        return self.max_staleness
 
     @property
     def master_host(self) -> str:

@@ -47,8 +47,10 @@ class Supervisor:
                 Store(folder).settle()
             began_at = began_at if control else self._saved_steps()
             control = self._next_control(hosts, control)
-            with Generation(self._settings, self._roll, control, self._runs(hosts, control)) as job:
+            runs = self._runs(hosts, control)
+            with Generation(self._settings, self._roll, control, runs, restarts) as job:
                 ending = self._finish(job, job.watch())
+            restarts = job.restarts
             if farewell := self._complete_stop():
                 return 0, farewell
             if not ending.code:
@@ -122,6 +124,7 @@ class Supervisor:
         control = Control(
             trainers,
             pservers,
+            settings.most_staleness(trainers),
             threads=min(host.threads for host in hosts if host.trainers),
             lease_seconds=settings.lease_seconds,
             checkpoint_seconds=settings.checkpoint_seconds,

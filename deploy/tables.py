@@ -41,6 +41,8 @@ def summary(status: Answer) -> str:
         f"{saved}{f' ({when})' if when else ''}, "
         f"restarts {status['restarts']}, skipped steps {status['skipped_steps']:,}",
     ]
+    if staleness := status["staleness"]:
+        lines.append("async, staleness {mean:.2f}, at most {most} of {limit}".format(**staleness))
     if status["failure"]:
         lines.append(status["failure"])
     elif stall := status["stall"]:

@@ -28,7 +28,7 @@ from headrace.proto import launch_pb2 as headrace_dot_proto_dot_launch__pb2
 from headrace.proto import orders_pb2 as headrace_dot_proto_dot_orders__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadrace/proto/admin.proto\x12\x08headrace\x1a\x1fheadrace/proto/checkpoint.proto\x1a\x1cheadrace/proto/journal.proto\x1a\x1bheadrace/proto/launch.proto\x1a\x1bheadrace/proto/orders.proto\"6\n\rStatusRequest\x12%\n\tsightings\x18\x01 \x03(\x0b\x32\x12.headrace.Sighting\"z\n\x08Sighting\x12\"\n\x07process\x18\x01 \x01(\x0b\x32\x11.headrace.Process\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06silent\x18\x03 \x01(\x08\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12\x1e\n\x05times\x18\x05 \x01(\x0b\x32\x0f.headrace.Times\"\xec\x02\n\x0bStatusReply\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0e\n\x06server\x18\x04 \x01(\r\x12\x10\n\x08trainers\x18\x05 \x03(\t\x12\x0c\n\x04\x63\x61ll\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x03(\r\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x14\n\x07\x63ulprit\x18\t \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0brecoverable\x18\n \x01(\x08\x12\x14\n\x0cidle_seconds\x18\x0b \x01(\x01\x12\x15\n\rskipped_steps\x18\x0c \x01(\x04\x12\x1c\n\x0f\x63heckpoint_step\x18\r \x01(\x04H\x01\x88\x01\x01\x12\x10\n\x08restarts\x18\x0e \x01(\r\x12\x1e\n\x05times\x18\x0f \x01(\x0b\x32\x0f.headrace.Times\x12\x0e\n\x06stacks\x18\x10 \x01(\x04\x42\n\n\x08_culpritB\x12\n\x10_checkpoint_step\"\'\n\x14TrainerExitedRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\r\"t\n\x0e\x41\x62\x61ndonRequest\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0f\n\x07trainer\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x0c\n\x04step\x18\x05 \x01(\x04\x12\x10\n\x08patience\x18\x06 \x01(\x01\"!\n\x11\x43heckpointRequest\x12\x0c\n\x04halt\x18\x01 \x01(\x08\"-\n\x0f\x43heckpointReply\x12\x11\n\x04step\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_step\"0\n\x0bHoldRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\r\n\x05model\x18\x02 \x01(\r\")\n\x08Position\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\"t\n\nActRequest\x12!\n\x02of\x18\x01 \x01(\x0b\x32\x15.headrace.HoldRequest\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04save\x18\x03 \x01(\x04\x12\x14\n\x0ckeep_holding\x18\x04 \x01(\x08\x12\x0e\n\x06retire\x18\x05 \x01(\x08\")\n\x08\x41\x63tReply\x12\x1d\n\x05parts\x18\x01 \x03(\x0b\x32\x0e.headrace.Part\"K\n\x0bReadRequest\x12 \n\x02\x61t\x18\x01 \x01(\x0b\x32\x14.headrace.ActRequest\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rows\x18\x03 \x03(\x03\"k\n\tRectangle\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0e\n\x06places\x18\x04 \x03(\x03\x12\x14\n\x0c\x66irst_column\x18\x05 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\"E\n\x0bObeyRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\"\n\x06orders\x18\x02 \x01(\x0b\x32\x12.headrace.Standing\"y\n\tObeyReply\x12+\n\x04held\x18\x01 \x03(\x0b\x32\x1d.headrace.ObeyReply.HeldEntry\x1a?\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.headrace.Position:\x02\x38\x01\"V\n\x0f\x44\x65scribeRequest\x12!\n\x02of\x18\x01 \x01(\x0b\x32\x15.headrace.HoldRequest\x12\x0f\n\x07squares\x18\x02 \x01(\x08\x12\x0f\n\x07program\x18\x03 \x01(\x08\"\x96\x01\n\x0b\x44\x65scription\x12\x11\n\thas_model\x18\x01 \x01(\x08\x12\x33\n\x07squares\x18\x02 \x03(\x0b\x32\".headrace.Description.SquaresEntry\x12\x0f\n\x07program\x18\x03 \x01(\t\x1a.\n\x0cSquaresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x91\x02\n\x0bSupervision\x12\x38\n\x06Status\x12\x17.headrace.StatusRequest\x1a\x15.headrace.StatusReply\x12\x46\n\rTrainerExited\x12\x1e.headrace.TrainerExitedRequest\x1a\x15.headrace.StatusReply\x12:\n\x07\x41\x62\x61ndon\x12\x18.headrace.AbandonRequest\x1a\x15.headrace.StatusReply\x12\x44\n\nCheckpoint\x12\x1b.headrace.CheckpointRequest\x1a\x19.headrace.CheckpointReply2\x94\x02\n\x06Shards\x12\x31\n\x04Hold\x12\x15.headrace.HoldRequest\x1a\x12.headrace.Position\x12/\n\x03\x41\x63t\x12\x14.headrace.ActRequest\x1a\x12.headrace.ActReply\x12\x34\n\x04Read\x12\x15.headrace.ReadRequest\x1a\x13.headrace.Rectangle0\x01\x12\x32\n\x04Obey\x12\x15.headrace.ObeyRequest\x1a\x13.headrace.ObeyReply\x12<\n\x08\x44\x65scribe\x12\x19.headrace.DescribeRequest\x1a\x15.headrace.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadrace/proto/admin.proto\x12\x08headrace\x1a\x1fheadrace/proto/checkpoint.proto\x1a\x1cheadrace/proto/journal.proto\x1a\x1bheadrace/proto/launch.proto\x1a\x1bheadrace/proto/orders.proto\"6\n\rStatusRequest\x12%\n\tsightings\x18\x01 \x03(\x0b\x32\x12.headrace.Sighting\"z\n\x08Sighting\x12\"\n\x07process\x18\x01 \x01(\x0b\x32\x11.headrace.Process\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06silent\x18\x03 \x01(\x08\x12\x0c\n\x04step\x18\x04 \x01(\x04\x12\x1e\n\x05times\x18\x05 \x01(\x0b\x32\x0f.headrace.Times\"\xec\x02\n\x0bStatusReply\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x0e\n\x06server\x18\x04 \x01(\r\x12\x10\n\x08trainers\x18\x05 \x03(\t\x12\x0c\n\x04\x63\x61ll\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x03(\r\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x14\n\x07\x63ulprit\x18\t \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0brecoverable\x18\n \x01(\x08\x12\x14\n\x0cidle_seconds\x18\x0b \x01(\x01\x12\x15\n\rskipped_steps\x18\x0c \x01(\x04\x12\x1c\n\x0f\x63heckpoint_step\x18\r \x01(\x04H\x01\x88\x01\x01\x12\x10\n\x08restarts\x18\x0e \x01(\r\x12\x1e\n\x05times\x18\x0f \x01(\x0b\x32\x0f.headrace.Times\x12\x0e\n\x06stacks\x18\x10 \x01(\x04\x42\n\n\x08_culpritB\x12\n\x10_checkpoint_step\"\'\n\x14TrainerExitedRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\r\"\'\n\x10TrainerLostReply\x12\x13\n\x0breplaceable\x18\x01 \x01(\x08\"t\n\x0e\x41\x62\x61ndonRequest\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0f\n\x07trainer\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x0c\n\x04step\x18\x05 \x01(\x04\x12\x10\n\x08patience\x18\x06 \x01(\x01\"!\n\x11\x43heckpointRequest\x12\x0c\n\x04halt\x18\x01 \x01(\x08\"U\n\x0f\x43heckpointReply\x12\x11\n\x04step\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12&\n\tstaleness\x18\x02 \x01(\x0b\x32\x13.headrace.StalenessB\x07\n\x05_step\"0\n\x0bHoldRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\r\n\x05model\x18\x02 \x01(\r\")\n\x08Position\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\"t\n\nActRequest\x12!\n\x02of\x18\x01 \x01(\x0b\x32\x15.headrace.HoldRequest\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04save\x18\x03 \x01(\x04\x12\x14\n\x0ckeep_holding\x18\x04 \x01(\x08\x12\x0e\n\x06retire\x18\x05 \x01(\x08\")\n\x08\x41\x63tReply\x12\x1d\n\x05parts\x18\x01 \x03(\x0b\x32\x0e.headrace.Part\"K\n\x0bReadRequest\x12 \n\x02\x61t\x18\x01 \x01(\x0b\x32\x14.headrace.ActRequest\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rows\x18\x03 \x03(\x03\"k\n\tRectangle\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0e\n\x06places\x18\x04 \x03(\x03\x12\x14\n\x0c\x66irst_column\x18\x05 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\"E\n\x0bObeyRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\"\n\x06orders\x18\x02 \x01(\x0b\x32\x12.headrace.Standing\"y\n\tObeyReply\x12+\n\x04held\x18\x01 \x03(\x0b\x32\x1d.headrace.ObeyReply.HeldEntry\x1a?\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.headrace.Position:\x02\x38\x01\"V\n\x0f\x44\x65scribeRequest\x12!\n\x02of\x18\x01 \x01(\x0b\x32\x15.headrace.HoldRequest\x12\x0f\n\x07squares\x18\x02 \x01(\x08\x12\x0f\n\x07program\x18\x03 \x01(\x08\"\x96\x01\n\x0b\x44\x65scription\x12\x11\n\thas_model\x18\x01 \x01(\x08\x12\x33\n\x07squares\x18\x02 \x03(\x0b\x32\".headrace.Description.SquaresEntry\x12\x0f\n\x07program\x18\x03 \x01(\t\x1a.\n\x0cSquaresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\xdc\x02\n\x0bSupervision\x12\x38\n\x06Status\x12\x17.headrace.StatusRequest\x1a\x15.headrace.StatusReply\x12\x46\n\rTrainerExited\x12\x1e.headrace.TrainerExitedRequest\x1a\x15.headrace.StatusReply\x12I\n\x0bTrainerLost\x12\x1e.headrace.TrainerExitedRequest\x1a\x1a.headrace.TrainerLostReply\x12:\n\x07\x41\x62\x61ndon\x12\x18.headrace.AbandonRequest\x1a\x15.headrace.StatusReply\x12\x44\n\nCheckpoint\x12\x1b.headrace.CheckpointRequest\x1a\x19.headrace.CheckpointReply2\x94\x02\n\x06Shards\x12\x31\n\x04Hold\x12\x15.headrace.HoldRequest\x1a\x12.headrace.Position\x12/\n\x03\x41\x63t\x12\x14.headrace.ActRequest\x1a\x12.headrace.ActReply\x12\x34\n\x04Read\x12\x15.headrace.ReadRequest\x1a\x13.headrace.Rectangle0\x01\x12\x32\n\x04Obey\x12\x15.headrace.ObeyRequest\x1a\x13.headrace.ObeyReply\x12<\n\x08\x44\x65scribe\x12\x19.headrace.DescribeRequest\x1a\x15.headrace.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,38 +47,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREPLY']._serialized_end=706
   _globals['_TRAINEREXITEDREQUEST']._serialized_start=708
   _globals['_TRAINEREXITEDREQUEST']._serialized_end=747
-  _globals['_ABANDONREQUEST']._serialized_start=749
-  _globals['_ABANDONREQUEST']._serialized_end=865
-  _globals['_CHECKPOINTREQUEST']._serialized_start=867
-  _globals['_CHECKPOINTREQUEST']._serialized_end=900
-  _globals['_CHECKPOINTREPLY']._serialized_start=902
-  _globals['_CHECKPOINTREPLY']._serialized_end=947
-  _globals['_HOLDREQUEST']._serialized_start=949
-  _globals['_HOLDREQUEST']._serialized_end=997
-  _globals['_POSITION']._serialized_start=999
-  _globals['_POSITION']._serialized_end=1040
-  _globals['_ACTREQUEST']._serialized_start=1042
-  _globals['_ACTREQUEST']._serialized_end=1158
-  _globals['_ACTREPLY']._serialized_start=1160
-  _globals['_ACTREPLY']._serialized_end=1201
-  _globals['_READREQUEST']._serialized_start=1203
-  _globals['_READREQUEST']._serialized_end=1278
-  _globals['_RECTANGLE']._serialized_start=1280
-  _globals['_RECTANGLE']._serialized_end=1387
-  _globals['_OBEYREQUEST']._serialized_start=1389
-  _globals['_OBEYREQUEST']._serialized_end=1458
-  _globals['_OBEYREPLY']._serialized_start=1460
-  _globals['_OBEYREPLY']._serialized_end=1581
-  _globals['_OBEYREPLY_HELDENTRY']._serialized_start=1518
-  _globals['_OBEYREPLY_HELDENTRY']._serialized_end=1581
-  _globals['_DESCRIBEREQUEST']._serialized_start=1583
-  _globals['_DESCRIBEREQUEST']._serialized_end=1669
-  _globals['_DESCRIPTION']._serialized_start=1672
-  _globals['_DESCRIPTION']._serialized_end=1822
-  _globals['_DESCRIPTION_SQUARESENTRY']._serialized_start=1776
-  _globals['_DESCRIPTION_SQUARESENTRY']._serialized_end=1822
-  _globals['_SUPERVISION']._serialized_start=1825
-  _globals['_SUPERVISION']._serialized_end=2098
-  _globals['_SHARDS']._serialized_start=2101
-  _globals['_SHARDS']._serialized_end=2377
+  _globals['_TRAINERLOSTREPLY']._serialized_start=749
+  _globals['_TRAINERLOSTREPLY']._serialized_end=788
+  _globals['_ABANDONREQUEST']._serialized_start=790
+  _globals['_ABANDONREQUEST']._serialized_end=906
+  _globals['_CHECKPOINTREQUEST']._serialized_start=908
+  _globals['_CHECKPOINTREQUEST']._serialized_end=941
+  _globals['_CHECKPOINTREPLY']._serialized_start=943
+  _globals['_CHECKPOINTREPLY']._serialized_end=1028
+  _globals['_HOLDREQUEST']._serialized_start=1030
+  _globals['_HOLDREQUEST']._serialized_end=1078
+  _globals['_POSITION']._serialized_start=1080
+  _globals['_POSITION']._serialized_end=1121
+  _globals['_ACTREQUEST']._serialized_start=1123
+  _globals['_ACTREQUEST']._serialized_end=1239
+  _globals['_ACTREPLY']._serialized_start=1241
+  _globals['_ACTREPLY']._serialized_end=1282
+  _globals['_READREQUEST']._serialized_start=1284
+  _globals['_READREQUEST']._serialized_end=1359
+  _globals['_RECTANGLE']._serialized_start=1361
+  _globals['_RECTANGLE']._serialized_end=1468
+  _globals['_OBEYREQUEST']._serialized_start=1470
+  _globals['_OBEYREQUEST']._serialized_end=1539
+  _globals['_OBEYREPLY']._serialized_start=1541
+  _globals['_OBEYREPLY']._serialized_end=1662
+  _globals['_OBEYREPLY_HELDENTRY']._serialized_start=1599
+  _globals['_OBEYREPLY_HELDENTRY']._serialized_end=1662
+  _globals['_DESCRIBEREQUEST']._serialized_start=1664
+  _globals['_DESCRIBEREQUEST']._serialized_end=1750
+  _globals['_DESCRIPTION']._serialized_start=1753
+  _globals['_DESCRIPTION']._serialized_end=1903
+  _globals['_DESCRIPTION_SQUARESENTRY']._serialized_start=1857
+  _globals['_DESCRIPTION_SQUARESENTRY']._serialized_end=1903
+  _globals['_SUPERVISION']._serialized_start=1906
+  _globals['_SUPERVISION']._serialized_end=2254
+  _globals['_SHARDS']._serialized_start=2257
+  _globals['_SHARDS']._serialized_end=2533
 # @@protoc_insertion_point(module_scope)

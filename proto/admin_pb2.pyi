@@ -161,6 +161,21 @@ class TrainerExitedRequest(google.protobuf.message.Message):
 global___TrainerExitedRequest = TrainerExitedRequest
 
 @typing.final
+class TrainerLostReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLACEABLE_FIELD_NUMBER: builtins.int
+    replaceable: builtins.bool
+    def __init__(
+        self,
+        *,
+        replaceable: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replaceable", b"replaceable"]) -> None: ...
+
+global___TrainerLostReply = TrainerLostReply
+
+@typing.final
 class AbandonRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -213,15 +228,19 @@ class CheckpointReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STEP_FIELD_NUMBER: builtins.int
+    STALENESS_FIELD_NUMBER: builtins.int
     step: builtins.int
     """That of the newest checkpoint of the latest model."""
+    @property
+    def staleness(self) -> headrace.proto.journal_pb2.Staleness: ...
     def __init__(
         self,
         *,
         step: builtins.int | None = ...,
+        staleness: headrace.proto.journal_pb2.Staleness | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "staleness", b"staleness", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "staleness", b"staleness", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___CheckpointReply = CheckpointReply

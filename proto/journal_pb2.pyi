@@ -144,6 +144,8 @@ class Tally(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
+    STALENESS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     loss: builtins.float
     """Summed over the samples,"""
@@ -153,6 +155,12 @@ class Tally(google.protobuf.message.Message):
     """Steps skipped in the whole job."""
     notice: builtins.str
     """The last thing about a step that the user should hear of."""
+    @property
+    def gaps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Async steps finish out of order. These batches are still to come, though later ones are done."""
+
+    @property
+    def staleness(self) -> global___Staleness: ...
     def __init__(
         self,
         *,
@@ -161,10 +169,36 @@ class Tally(google.protobuf.message.Message):
         samples: builtins.int = ...,
         skipped: builtins.int = ...,
         notice: builtins.str = ...,
+        gaps: collections.abc.Iterable[builtins.int] | None = ...,
+        staleness: global___Staleness | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["loss", b"loss", "notice", b"notice", "samples", b"samples", "skipped", b"skipped", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["staleness", b"staleness"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gaps", b"gaps", "loss", b"loss", "notice", b"notice", "samples", b"samples", "skipped", b"skipped", "staleness", b"staleness", "steps", b"steps"]) -> None: ...
 
 global___Tally = Tally
+
+@typing.final
+class Staleness(google.protobuf.message.Message):
+    """Over the job's async steps: how many others were applied between each one's pull and its push."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    MOST_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    total: builtins.int
+    most: builtins.int
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        total: builtins.int = ...,
+        most: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["most", b"most", "steps", b"steps", "total", b"total"]) -> None: ...
+
+global___Staleness = Staleness
 
 @typing.final
 class Record(google.protobuf.message.Message):
@@ -183,6 +217,7 @@ class Record(google.protobuf.message.Message):
     LOSSES_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
     CHECKSUMS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     finished: builtins.bool
     note: builtins.str
     """JSON: its result, or what it needs in order to go on."""
@@ -202,6 +237,12 @@ class Record(google.protobuf.message.Message):
     def samples(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def checksums(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Async calls of `step` take no number, since trainers need not make equally many. `steps` is
+        then 0, and the lists have an entry for each call, of which this says whose it was.
+        """
+
     def __init__(
         self,
         *,
@@ -216,9 +257,10 @@ class Record(google.protobuf.message.Message):
         losses: collections.abc.Iterable[builtins.float] | None = ...,
         samples: collections.abc.Iterable[builtins.int] | None = ...,
         checksums: collections.abc.Iterable[builtins.int] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "tally", b"tally"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "changed_weights", b"changed_weights", "checksums", b"checksums", "finished", b"finished", "losses", b"losses", "note", b"note", "samples", b"samples", "step", b"step", "steps", b"steps", "tally", b"tally", "trainers", b"trainers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "changed_weights", b"changed_weights", "checksums", b"checksums", "finished", b"finished", "losses", b"losses", "note", b"note", "ranks", b"ranks", "samples", b"samples", "step", b"step", "steps", b"steps", "tally", b"tally", "trainers", b"trainers"]) -> None: ...
 
 global___Record = Record
 

@@ -24,31 +24,35 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bheadrace/proto/launch.proto\x12\x08headrace\"\x8d\x02\n\nHostReport\x12\x0c\n\x04node\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x10\n\x08launcher\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08trainers\x18\x06 \x01(\r\x12\x10\n\x08pservers\x18\x07 \x01(\r\x12\x0f\n\x07threads\x18\x08 \x01(\r\x12\x0e\n\x06signal\x18\t \x01(\r\x12\x0f\n\x07problem\x18\n \x01(\t\x12\x17\n\ngeneration\x18\x0b \x01(\x04H\x00\x88\x01\x01\x12$\n\tprocesses\x18\x0c \x03(\x0b\x32\x11.headrace.Process\x12\r\n\x05\x65nded\x18\r \x01(\x08\x42\r\n\x0b_generation\"\x94\x01\n\x07Process\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x16\n\texit_code\x18\x04 \x01(\x11H\x00\x88\x01\x01\x12\x17\n\x0fstopped_seconds\x18\x05 \x01(\x01\x12\x11\n\tlog_start\x18\x06 \x01(\x04\x12\x0e\n\x06memory\x18\x0f \x01(\x04\x42\x0c\n\n_exit_code\"\x95\x02\n\x06Orders\x12#\n\x03run\x18\x01 \x01(\x0b\x32\x14.headrace.Orders.RunH\x00\x12#\n\x03\x65nd\x18\x02 \x01(\x0b\x32\x14.headrace.Orders.EndH\x00\x12\x15\n\rlease_seconds\x18\x03 \x01(\x01\x1ag\n\x03Run\x12\x0e\n\x06launch\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x15\n\rfirst_trainer\x18\x03 \x01(\r\x12\x15\n\rfirst_pserver\x18\x04 \x01(\r\x12\x0e\n\x06stacks\x18\x05 \x01(\x04\x1a\x38\n\x03\x45nd\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\tB\x07\n\x05order\"O\n\x07Outcome\x12!\n\x03\x65nd\x18\x01 \x01(\x0b\x32\x14.headrace.Orders.End\x12\x11\n\tlaunchers\x18\x02 \x03(\t\x12\x0e\n\x06job_id\x18\x03 \x01(\t\"\x0e\n\x0cProbeRequest\"(\n\x06Health\x12\r\n\x05stuck\x18\x01 \x01(\x08\x12\x0f\n\x07running\x18\x02 \x01(\x08\x32=\n\tLaunchers\x12\x30\n\x06Report\x12\x14.headrace.HostReport\x1a\x10.headrace.Orders2;\n\x06Probes\x12\x31\n\x05Probe\x12\x16.headrace.ProbeRequest\x1a\x10.headrace.Healthb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bheadrace/proto/launch.proto\x12\x08headrace\"\x8d\x02\n\nHostReport\x12\x0c\n\x04node\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x10\n\x08launcher\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08trainers\x18\x06 \x01(\r\x12\x10\n\x08pservers\x18\x07 \x01(\r\x12\x0f\n\x07threads\x18\x08 \x01(\r\x12\x0e\n\x06signal\x18\t \x01(\r\x12\x0f\n\x07problem\x18\n \x01(\t\x12\x17\n\ngeneration\x18\x0b \x01(\x04H\x00\x88\x01\x01\x12$\n\tprocesses\x18\x0c \x03(\x0b\x32\x11.headrace.Process\x12\r\n\x05\x65nded\x18\r \x01(\x08\x42\r\n\x0b_generation\"\x94\x01\n\x07Process\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x16\n\texit_code\x18\x04 \x01(\x11H\x00\x88\x01\x01\x12\x17\n\x0fstopped_seconds\x18\x05 \x01(\x01\x12\x11\n\tlog_start\x18\x06 \x01(\x04\x12\x0e\n\x06memory\x18\x0f \x01(\x04\x42\x0c\n\n_exit_code\"\xfa\x02\n\x06Orders\x12#\n\x03run\x18\x01 \x01(\x0b\x32\x14.headrace.Orders.RunH\x00\x12#\n\x03\x65nd\x18\x02 \x01(\x0b\x32\x14.headrace.Orders.EndH\x00\x12\x15\n\rlease_seconds\x18\x03 \x01(\x01\x1a\xcb\x01\n\x03Run\x12\x0e\n\x06launch\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x15\n\rfirst_trainer\x18\x03 \x01(\r\x12\x15\n\rfirst_pserver\x18\x04 \x01(\r\x12\x0e\n\x06stacks\x18\x05 \x01(\x04\x12\x32\n\x07replace\x18\x06 \x03(\x0b\x32!.headrace.Orders.Run.ReplaceEntry\x1a.\n\x0cReplaceEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x38\n\x03\x45nd\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\tB\x07\n\x05order\"O\n\x07Outcome\x12!\n\x03\x65nd\x18\x01 \x01(\x0b\x32\x14.headrace.Orders.End\x12\x11\n\tlaunchers\x18\x02 \x03(\t\x12\x0e\n\x06job_id\x18\x03 \x01(\t\"\x0e\n\x0cProbeRequest\"(\n\x06Health\x12\r\n\x05stuck\x18\x01 \x01(\x08\x12\x0f\n\x07running\x18\x02 \x01(\x08\x32=\n\tLaunchers\x12\x30\n\x06Report\x12\x14.headrace.HostReport\x1a\x10.headrace.Orders2;\n\x06Probes\x12\x31\n\x05Probe\x12\x16.headrace.ProbeRequest\x1a\x10.headrace.Healthb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'headrace.proto.launch_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ORDERS_RUN_REPLACEENTRY']._loaded_options = None
+  _globals['_ORDERS_RUN_REPLACEENTRY']._serialized_options = b'8\001'
   _globals['_HOSTREPORT']._serialized_start=42
   _globals['_HOSTREPORT']._serialized_end=311
   _globals['_PROCESS']._serialized_start=314
   _globals['_PROCESS']._serialized_end=462
   _globals['_ORDERS']._serialized_start=465
-  _globals['_ORDERS']._serialized_end=742
-  _globals['_ORDERS_RUN']._serialized_start=572
-  _globals['_ORDERS_RUN']._serialized_end=675
-  _globals['_ORDERS_END']._serialized_start=677
-  _globals['_ORDERS_END']._serialized_end=733
-  _globals['_OUTCOME']._serialized_start=744
-  _globals['_OUTCOME']._serialized_end=823
-  _globals['_PROBEREQUEST']._serialized_start=825
-  _globals['_PROBEREQUEST']._serialized_end=839
-  _globals['_HEALTH']._serialized_start=841
-  _globals['_HEALTH']._serialized_end=881
-  _globals['_LAUNCHERS']._serialized_start=883
-  _globals['_LAUNCHERS']._serialized_end=944
-  _globals['_PROBES']._serialized_start=946
-  _globals['_PROBES']._serialized_end=1005
+  _globals['_ORDERS']._serialized_end=843
+  _globals['_ORDERS_RUN']._serialized_start=573
+  _globals['_ORDERS_RUN']._serialized_end=776
+  _globals['_ORDERS_RUN_REPLACEENTRY']._serialized_start=730
+  _globals['_ORDERS_RUN_REPLACEENTRY']._serialized_end=776
+  _globals['_ORDERS_END']._serialized_start=778
+  _globals['_ORDERS_END']._serialized_end=834
+  _globals['_OUTCOME']._serialized_start=845
+  _globals['_OUTCOME']._serialized_end=924
+  _globals['_PROBEREQUEST']._serialized_start=926
+  _globals['_PROBEREQUEST']._serialized_end=940
+  _globals['_HEALTH']._serialized_start=942
+  _globals['_HEALTH']._serialized_end=982
+  _globals['_LAUNCHERS']._serialized_start=984
+  _globals['_LAUNCHERS']._serialized_end=1045
+  _globals['_PROBES']._serialized_start=1047
+  _globals['_PROBES']._serialized_end=1106
 # @@protoc_insertion_point(module_scope)

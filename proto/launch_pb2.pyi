@@ -119,11 +119,28 @@ class Orders(google.protobuf.message.Message):
     class Run(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        @typing.final
+        class ReplaceEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.int
+            value: builtins.int
+            def __init__(
+                self,
+                *,
+                key: builtins.int = ...,
+                value: builtins.int = ...,
+            ) -> None: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
         LAUNCH_FIELD_NUMBER: builtins.int
         GENERATION_FIELD_NUMBER: builtins.int
         FIRST_TRAINER_FIELD_NUMBER: builtins.int
         FIRST_PSERVER_FIELD_NUMBER: builtins.int
         STACKS_FIELD_NUMBER: builtins.int
+        REPLACE_FIELD_NUMBER: builtins.int
         launch: builtins.str
         """As in the control file, if the job's folder is shared."""
         generation: builtins.int
@@ -131,6 +148,10 @@ class Orders(google.protobuf.message.Message):
         first_pserver: builtins.int
         stacks: builtins.int
         """When this rises, every process must write down its stacks."""
+        @property
+        def replace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+            """Trainers to start again, and the pid that each was lost as."""
+
         def __init__(
             self,
             *,
@@ -139,8 +160,9 @@ class Orders(google.protobuf.message.Message):
             first_trainer: builtins.int = ...,
             first_pserver: builtins.int = ...,
             stacks: builtins.int = ...,
+            replace: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["first_pserver", b"first_pserver", "first_trainer", b"first_trainer", "generation", b"generation", "launch", b"launch", "stacks", b"stacks"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["first_pserver", b"first_pserver", "first_trainer", b"first_trainer", "generation", b"generation", "launch", b"launch", "replace", b"replace", "stacks", b"stacks"]) -> None: ...
 
     @typing.final
     class End(google.protobuf.message.Message):

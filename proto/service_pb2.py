@@ -26,7 +26,7 @@ from headrace.proto import checkpoint_pb2 as headrace_dot_proto_dot_checkpoint__
 from headrace.proto import journal_pb2 as headrace_dot_proto_dot_journal__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/service.proto\x12\x08headrace\x1a\x1fheadrace/proto/checkpoint.proto\x1a\x1cheadrace/proto/journal.proto\"\x87\x03\n\x05\x46rame\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07trainer\x18\x03 \x01(\r\x12\x10\n\x08sequence\x18\x0c \x01(\x04\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.headrace.Chunk\x12\x1e\n\x04join\x18\x05 \x01(\x0b\x32\x0e.headrace.JoinH\x00\x12\x1e\n\x04pull\x18\x06 \x01(\x0b\x32\x0e.headrace.PullH\x00\x12*\n\x0b\x65nd_of_push\x18\x07 \x01(\x0b\x32\x13.headrace.EndOfPushH\x00\x12\"\n\x06\x61ssign\x18\x08 \x01(\x0b\x32\x10.headrace.AssignH\x00\x12\x1c\n\x03sum\x18\t \x01(\x0b\x32\r.headrace.SumH\x00\x12 \n\x05leave\x18\n \x01(\x0b\x32\x0f.headrace.LeaveH\x00\x12 \n\x05reply\x18\x0b \x01(\x0b\x32\x0f.headrace.ReplyH\x00\x12\x1e\n\x04note\x18\r \x01(\x0b\x32\x0e.headrace.NoteH\x00\x42\x06\n\x04\x62ody\"P\n\x05\x43hunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05total\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"\xc0\x02\n\x04Join\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0e\n\x06server\x18\x02 \x01(\r\x12\x10\n\x08trainers\x18\x03 \x01(\r\x12$\n\x0b\x64\x65scription\x18\x04 \x01(\x0b\x32\x0f.headrace.Model\x12\x12\n\ncheckpoint\x18\x05 \x01(\x04\x12\x31\n\nwarm_start\x18\x06 \x03(\x0b\x32\x1d.headrace.Join.WarmStartEntry\x12\x34\n\x0b\x65nvironment\x18\x07 \x03(\x0b\x32\x1f.headrace.Join.EnvironmentEntry\x1a\x30\n\x0eWarmStartEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"r\n\x04Pull\x12\x12\n\nparameters\x18\x01 \x03(\t\x12!\n\x04view\x18\x02 \x01(\x0e\x32\x13.headrace.Pull.View\"3\n\x04View\x12\x08\n\x04ROWS\x10\x00\x12\x0c\n\x08TRAINING\x10\x01\x12\x08\n\x04KEYS\x10\x02\x12\t\n\x05SIZES\x10\x03\"I\n\tEndOfPush\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x1e\n\x05share\x18\x02 \x01(\x0b\x32\x0f.headrace.Share\"9\n\x06\x41ssign\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x11\n\tparameter\x18\x02 \x01(\t\"#\n\x03Sum\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\"D\n\x04Note\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x0c\n\x04json\x18\x02 \x01(\t\x12\x10\n\x08\x66inished\x18\x03 \x01(\x08\"\x18\n\x05Leave\x12\x0f\n\x07\x65xiting\x18\x01 \x01(\x08\"7\n\x05Reply\x12\x1e\n\x05tally\x18\x01 \x01(\x0b\x32\x0f.headrace.Tally\x12\x0e\n\x06waited\x18\x08 \x01(\x01\x32\x43\n\x0fParameterServer\x12\x30\n\x08\x45xchange\x12\x0f.headrace.Frame\x1a\x0f.headrace.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cheadrace/proto/service.proto\x12\x08headrace\x1a\x1fheadrace/proto/checkpoint.proto\x1a\x1cheadrace/proto/journal.proto\"\xd0\x03\n\x05\x46rame\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07trainer\x18\x03 \x01(\r\x12\x10\n\x08sequence\x18\x0c \x01(\x04\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.headrace.Chunk\x12\x1e\n\x04join\x18\x05 \x01(\x0b\x32\x0e.headrace.JoinH\x00\x12\x1e\n\x04pull\x18\x06 \x01(\x0b\x32\x0e.headrace.PullH\x00\x12*\n\x0b\x65nd_of_push\x18\x07 \x01(\x0b\x32\x13.headrace.EndOfPushH\x00\x12\"\n\x06\x61ssign\x18\x08 \x01(\x0b\x32\x10.headrace.AssignH\x00\x12\x1c\n\x03sum\x18\t \x01(\x0b\x32\r.headrace.SumH\x00\x12 \n\x05leave\x18\n \x01(\x0b\x32\x0f.headrace.LeaveH\x00\x12 \n\x05reply\x18\x0b \x01(\x0b\x32\x0f.headrace.ReplyH\x00\x12\x1e\n\x04note\x18\r \x01(\x0b\x32\x0e.headrace.NoteH\x00\x12\x1e\n\x04turn\x18\x0e \x01(\x0b\x32\x0e.headrace.TurnH\x00\x12\'\n\tgive_back\x18\x0f \x01(\x0b\x32\x12.headrace.GiveBackH\x00\x42\x06\n\x04\x62ody\"P\n\x05\x43hunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05total\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"\xc0\x02\n\x04Join\x12\r\n\x05model\x18\x01 \x01(\r\x12\x0e\n\x06server\x18\x02 \x01(\r\x12\x10\n\x08trainers\x18\x03 \x01(\r\x12$\n\x0b\x64\x65scription\x18\x04 \x01(\x0b\x32\x0f.headrace.Model\x12\x12\n\ncheckpoint\x18\x05 \x01(\x04\x12\x31\n\nwarm_start\x18\x06 \x03(\x0b\x32\x1d.headrace.Join.WarmStartEntry\x12\x34\n\x0b\x65nvironment\x18\x07 \x03(\x0b\x32\x1f.headrace.Join.EnvironmentEntry\x1a\x30\n\x0eWarmStartEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"r\n\x04Pull\x12\x12\n\nparameters\x18\x01 \x03(\t\x12!\n\x04view\x18\x02 \x01(\x0e\x32\x13.headrace.Pull.View\"3\n\x04View\x12\x08\n\x04ROWS\x10\x00\x12\x0c\n\x08TRAINING\x10\x01\x12\x08\n\x04KEYS\x10\x02\x12\t\n\x05SIZES\x10\x03\"Y\n\tEndOfPush\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x1e\n\x05share\x18\x02 \x01(\x0b\x32\x0f.headrace.Share\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\"5\n\x04Turn\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x0f\n\x07\x62\x61tches\x18\x02 \x01(\x04\"\n\n\x08GiveBack\"9\n\x06\x41ssign\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x11\n\tparameter\x18\x02 \x01(\t\"#\n\x03Sum\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\"D\n\x04Note\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.headrace.Call\x12\x0c\n\x04json\x18\x02 \x01(\t\x12\x10\n\x08\x66inished\x18\x03 \x01(\x08\"\x18\n\x05Leave\x12\x0f\n\x07\x65xiting\x18\x01 \x01(\x08\"{\n\x05Reply\x12\x1e\n\x05tally\x18\x01 \x01(\x0b\x32\x0f.headrace.Tally\x12\x0e\n\x06waited\x18\x08 \x01(\x01\x12\x10\n\x08noted_at\x18\x02 \x01(\x04\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\x12\r\n\x05\x62\x61tch\x18\x04 \x01(\x04\x12\x11\n\tunder_way\x18\x05 \x01(\x08\x32\x43\n\x0fParameterServer\x12\x30\n\x08\x45xchange\x12\x0f.headrace.Frame\x1a\x0f.headrace.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,31 +38,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOIN_ENVIRONMENTENTRY']._loaded_options = None
   _globals['_JOIN_ENVIRONMENTENTRY']._serialized_options = b'8\001'
   _globals['_FRAME']._serialized_start=106
-  _globals['_FRAME']._serialized_end=497
-  _globals['_CHUNK']._serialized_start=499
-  _globals['_CHUNK']._serialized_end=579
-  _globals['_JOIN']._serialized_start=582
-  _globals['_JOIN']._serialized_end=902
-  _globals['_JOIN_WARMSTARTENTRY']._serialized_start=802
-  _globals['_JOIN_WARMSTARTENTRY']._serialized_end=850
-  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_start=852
-  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_end=902
-  _globals['_PULL']._serialized_start=904
-  _globals['_PULL']._serialized_end=1018
-  _globals['_PULL_VIEW']._serialized_start=967
-  _globals['_PULL_VIEW']._serialized_end=1018
-  _globals['_ENDOFPUSH']._serialized_start=1020
-  _globals['_ENDOFPUSH']._serialized_end=1093
-  _globals['_ASSIGN']._serialized_start=1095
-  _globals['_ASSIGN']._serialized_end=1152
-  _globals['_SUM']._serialized_start=1154
-  _globals['_SUM']._serialized_end=1189
-  _globals['_NOTE']._serialized_start=1191
-  _globals['_NOTE']._serialized_end=1259
-  _globals['_LEAVE']._serialized_start=1261
-  _globals['_LEAVE']._serialized_end=1285
-  _globals['_REPLY']._serialized_start=1287
-  _globals['_REPLY']._serialized_end=1342
-  _globals['_PARAMETERSERVER']._serialized_start=1344
-  _globals['_PARAMETERSERVER']._serialized_end=1411
+  _globals['_FRAME']._serialized_end=570
+  _globals['_CHUNK']._serialized_start=572
+  _globals['_CHUNK']._serialized_end=652
+  _globals['_JOIN']._serialized_start=655
+  _globals['_JOIN']._serialized_end=975
+  _globals['_JOIN_WARMSTARTENTRY']._serialized_start=875
+  _globals['_JOIN_WARMSTARTENTRY']._serialized_end=923
+  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_start=925
+  _globals['_JOIN_ENVIRONMENTENTRY']._serialized_end=975
+  _globals['_PULL']._serialized_start=977
+  _globals['_PULL']._serialized_end=1091
+  _globals['_PULL_VIEW']._serialized_start=1040
+  _globals['_PULL_VIEW']._serialized_end=1091
+  _globals['_ENDOFPUSH']._serialized_start=1093
+  _globals['_ENDOFPUSH']._serialized_end=1182
+  _globals['_TURN']._serialized_start=1184
+  _globals['_TURN']._serialized_end=1237
+  _globals['_GIVEBACK']._serialized_start=1239
+  _globals['_GIVEBACK']._serialized_end=1249
+  _globals['_ASSIGN']._serialized_start=1251
+  _globals['_ASSIGN']._serialized_end=1308
+  _globals['_SUM']._serialized_start=1310
+  _globals['_SUM']._serialized_end=1345
+  _globals['_NOTE']._serialized_start=1347
+  _globals['_NOTE']._serialized_end=1415
+  _globals['_LEAVE']._serialized_start=1417
+  _globals['_LEAVE']._serialized_end=1441
+  _globals['_REPLY']._serialized_start=1443
+  _globals['_REPLY']._serialized_end=1566
+  _globals['_PARAMETERSERVER']._serialized_start=1568
+  _globals['_PARAMETERSERVER']._serialized_end=1635
 # @@protoc_insertion_point(module_scope)

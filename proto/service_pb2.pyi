@@ -40,6 +40,8 @@ class Frame(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    GIVE_BACK_FIELD_NUMBER: builtins.int
     generation: builtins.int
     step: builtins.int
     trainer: builtins.int
@@ -63,6 +65,10 @@ class Frame(google.protobuf.message.Message):
     def reply(self) -> global___Reply: ...
     @property
     def note(self) -> global___Note: ...
+    @property
+    def turn(self) -> global___Turn: ...
+    @property
+    def give_back(self) -> global___GiveBack: ...
     def __init__(
         self,
         *,
@@ -79,10 +85,12 @@ class Frame(google.protobuf.message.Message):
         leave: global___Leave | None = ...,
         reply: global___Reply | None = ...,
         note: global___Note | None = ...,
+        turn: global___Turn | None = ...,
+        give_back: global___GiveBack | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "end_of_push", b"end_of_push", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sum", b"sum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "chunks", b"chunks", "end_of_push", b"end_of_push", "generation", b"generation", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sequence", b"sequence", "step", b"step", "sum", b"sum", "trainer", b"trainer"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "pull", "end_of_push", "assign", "sum", "leave", "reply", "note"] | None: ...
+    def HasField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "end_of_push", b"end_of_push", "give_back", b"give_back", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sum", b"sum", "turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assign", b"assign", "body", b"body", "chunks", b"chunks", "end_of_push", b"end_of_push", "generation", b"generation", "give_back", b"give_back", "join", b"join", "leave", b"leave", "note", b"note", "pull", b"pull", "reply", b"reply", "sequence", b"sequence", "step", b"step", "sum", b"sum", "trainer", b"trainer", "turn", b"turn"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["join", "pull", "end_of_push", "assign", "sum", "leave", "reply", "note", "turn", "give_back"] | None: ...
 
 global___Frame = Frame
 
@@ -253,6 +261,9 @@ class EndOfPush(google.protobuf.message.Message):
 
     CALL_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    ticket: builtins.int
+    """That of its turn, in async mode."""
     @property
     def call(self) -> headrace.proto.journal_pb2.Call: ...
     @property
@@ -262,11 +273,47 @@ class EndOfPush(google.protobuf.message.Message):
         *,
         call: headrace.proto.journal_pb2.Call | None = ...,
         share: headrace.proto.journal_pb2.Share | None = ...,
+        ticket: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "share", b"share"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "share", b"share", "ticket", b"ticket"]) -> None: ...
 
 global___EndOfPush = EndOfPush
+
+@typing.final
+class Turn(google.protobuf.message.Message):
+    """In async mode, to server 0 before each step. It is answered once the step may begin."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
+    batches: builtins.int
+    """In `fit`, how many lie between its last note and its next."""
+    @property
+    def call(self) -> headrace.proto.journal_pb2.Call: ...
+    def __init__(
+        self,
+        *,
+        call: headrace.proto.journal_pb2.Call | None = ...,
+        batches: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "call", b"call"]) -> None: ...
+
+global___Turn = Turn
+
+@typing.final
+class GiveBack(google.protobuf.message.Message):
+    """The turn's step has raised, so nobody need wait for it. It has no reply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GiveBack = GiveBack
 
 @typing.final
 class Assign(google.protobuf.message.Message):
@@ -356,8 +403,20 @@ class Reply(google.protobuf.message.Message):
 
     TALLY_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    NOTED_AT_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
+    UNDER_WAY_FIELD_NUMBER: builtins.int
     waited: builtins.float
     """The seconds from this trainer's arrival in a round until its end."""
+    noted_at: builtins.int
+    """To a note: the step at which it was made."""
+    ticket: builtins.int
+    """To a turn: 0 if every batch has been applied,"""
+    batch: builtins.int
+    """or else the one to take."""
+    under_way: builtins.bool
+    """To a join in async mode, which server 0 answers with its journal: others have added to that."""
     @property
     def tally(self) -> headrace.proto.journal_pb2.Tally: ...
     def __init__(
@@ -365,8 +424,12 @@ class Reply(google.protobuf.message.Message):
         *,
         tally: headrace.proto.journal_pb2.Tally | None = ...,
         waited: builtins.float = ...,
+        noted_at: builtins.int = ...,
+        ticket: builtins.int = ...,
+        batch: builtins.int = ...,
+        under_way: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tally", b"tally"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["tally", b"tally", "waited", b"waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "noted_at", b"noted_at", "tally", b"tally", "ticket", b"ticket", "under_way", b"under_way", "waited", b"waited"]) -> None: ...
 
 global___Reply = Reply

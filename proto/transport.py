@@ -113,7 +113,8 @@ def unary_service(
 
 def unary_method(channel: grpc.Channel, service: ServiceDescriptor, name: str) -> Any:
     method = service.methods_by_name[name]
-    return (channel.unary_stream if method.server_streaming else channel.unary_unary)(
+    streaming = channel.stream_stream if method.client_streaming else channel.unary_stream
+    return (streaming if method.server_streaming else channel.unary_unary)(
         f"/{service.full_name}/{name}",
         GetMessageClass(method.input_type).SerializeToString,
         GetMessageClass(method.output_type).FromString,

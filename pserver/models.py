@@ -18,6 +18,7 @@ from headrace.proto import checkpoint_pb2, journal_pb2
 from headrace.proto.checkpoint_pb2 import Manifest
 from headrace.proto.frames import Message, ProtocolError
 from headrace.pserver.admission import admitted_programs
+from headrace.pserver.async_session import AsyncSession
 from headrace.pserver.session import Session
 from headrace.pserver.shard import Shard
 
@@ -48,7 +49,7 @@ def set_up(hello: Message, server: int, folder: JobFolder, control: Control) -> 
     main, startup = admitted_programs(hello)
     Executor().run(startup, scope=scope)
     shard = Shard(main, scope)
-    if (shard.server, shard.trainers) != (server, control.trainers):
+    if (shard.server, shard.trainers) != (server, control.shares):
         raise ProtocolError(f"the program is for server {shard.server} of another job")
 
     store, held = (
@@ -65,10 +66,8 @@ def set_up(hello: Message, server: int, folder: JobFolder, control: Control) -> 
     shard.step = hello.header.step
 
     journal = Journal(past) if server == 0 else None
-    whose = f"trainer {hello.header.trainer}"
-    model = Model(
-        Session(shard, journal, control.generation, join.description.digest, whose), store
-    )
+    kind, whose = AsyncSession if control.is_async else Session, f"trainer {hello.header.trainer}"
+    model = Model(kind(shard, journal, control, join.description.digest, whose), store)
     # State that belongs to no parameter is the same on every server, so server 0 alone saves it.
     owners = {tensor.name: tensor.rows_of or tensor.name for tensor in join.description.tensors}
     mine = {name: h for name, h in held.items() if server == 0 or owners[name] in shard.held}

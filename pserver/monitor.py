@@ -66,7 +66,7 @@ class Monitor:
         session, rounds = model.session, model.session.rounds
         reply.step, reply.call = session.shard.step, str(rounds.call or "")
         reply.trainers.extend(map(rounds.state_of, range(rounds.trainers)))
-        reply.waiting_for.extend(rounds.waiting_for())
+        reply.waiting_for.extend(session.waiting_for())
         reply.idle_seconds = time.monotonic() - session.last_round
         reply.skipped_steps = session.journal.tally.skipped if session.journal else 0
         if model.keeper and model.keeper.saved_step is not None:
@@ -91,6 +91,7 @@ class Monitor:
             "learning_rate": model.session.shard.override.next_rate(brief.step) if model else None,
             "samples_per_second": log and log.samples_per_second * moving,
             "skipped_steps": brief.skipped_steps,
+            "staleness": self._staleness(),
             "checkpoint_step": brief.checkpoint_step if brief.HasField("checkpoint_step") else None,
             "checkpoint_time": _shown(model.saved_at) if model and model.saved_at else None,
             "generation": brief.generation,
@@ -140,6 +141,13 @@ class Monitor:
         if server.coordinator.paused if server.coordinator else server.orders.paused:
             return "paused"
         return "training" if model else "starting"
+
+    def _staleness(self) -> dict[str, float] | None:
+        model, limit = self._server.current_model(), self._server.control.most_staleness
+        if limit is None or not (model and model.session.journal):
+            return None
+        seen = model.session.journal.tally.staleness
+        return {"mean": seen.total / max(seen.steps, 1), "most": seen.most, "limit": limit}
 
     def _stall(self, brief: pb.StatusReply) -> dict[str, Any] | None:
         """Trainers that wait for another server look busy from here, so servers come first."""

@@ -18,7 +18,7 @@ class Call:
 
     number: int
     description: str
-    step: int
+    step: int | None  # None in async mode, where they need not agree on it.
     kind: str
     needs_all: bool = False
 
@@ -27,7 +27,8 @@ class Call:
         return self.kind in ("end_of_push", "assign")
 
     def __str__(self) -> str:
-        return f"call {self.number}, {self.description} at step {self.step}"
+        when = "" if self.step is None else f" at step {self.step}"
+        return f"call {self.number}, {self.description}{when}"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Rounds(Generic[Payload]):
     @property
     def finished(self) -> bool:
         return len(self.left) == self.trainers and not self._arrived
+
+    @property
+    def is_held(self) -> bool:
+        return self.limit is not None and self.version >= self.limit
 
     def state_of(self, trainer: int) -> str:
         states = {
@@ -130,9 +135,13 @@ class Rounds(Generic[Payload]):
         if self.call.needs_all and (gone := self.left - self._arrived.keys()):
             reason = f"trainer {min(gone)} has finished, but {self.call} needs every trainer"
             self.fail(Failure(reason))
-        held = self.call.changes_weights and self.limit is not None and self.version >= self.limit
+        held = self.call.changes_weights and self.is_held
         if self.failure or held or len(self._arrived.keys() | self.left) < self.trainers:
             return None
         self.version += self.call.changes_weights
+        self._completed(self.call)
         arrived, self._arrived, self.call = self._arrived, {}, None
         return dict(sorted(arrived.items()))
+
+    def _completed(self, call: Call) -> None:
+        """For a subclass to take note of."""

@@ -5,10 +5,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
 
 from headrace.core import rpc, tracing
 from headrace.core.checkpoint.journal import Journal
@@ -20,12 +22,15 @@ from headrace.core.orders import read_orders
 from headrace.core.scope import Scope
 from headrace.proto import journal_pb2, sums_pb2, transport
 from headrace.proto.frames import Message, ProtocolError, read_message
+from headrace.proto.ordering_pb2 import Held
 from headrace.proto.orders_pb2 import Standing
 from headrace.pserver.acting import SHARDS, shard_answers
 from headrace.pserver.admission import MOST_JOIN_BYTES
+from headrace.pserver.async_session import AsyncSession
 from headrace.pserver.coordinator import Coordinator
 from headrace.pserver.models import Model, set_up
 from headrace.pserver.monitor import Monitor
+from headrace.pserver.ordering import ORDERING, follow, ordering_service
 from headrace.pserver.rounds import Failure
 from headrace.pserver.session import Session
 from headrace.pserver.shard import Shard
@@ -84,6 +89,7 @@ class Server:
             grpc.method_handlers_generic_handler(service, exchange),
             rpc.service(SHARDS, shard_answers(self)),
             rpc.service(SUMS, {"Fetch": self._offer}),
+            ordering_service(self._leading),
         ]
         lease = self.control.lease_seconds
         self._grpc, self.endpoint = transport.start_server(
@@ -103,6 +109,14 @@ class Server:
         for model in models.values():
             model.session.leave(trainer)
 
+    def may_replace(self, trainer: int) -> bool:
+        """A script that has finished with one model could not join that again."""
+        models = self.all_models()
+        if not all(k == 0 and model.session.is_replaceable(trainer) for k, model in models):
+            return False
+        self.control = replace(self.control, restarts=self.control.restarts + 1)
+        return True
+
     def link_shards(
         self,
         number: int,
@@ -113,14 +127,28 @@ class Server:
         """Let a model's shard reach those on the other servers, whose endpoints `locate` gives."""
         control = self.control
 
-        def connect(server: int) -> rpc.Stub:
+        def connect(service: ServiceDescriptor, server: int) -> rpc.Stub:
             if (endpoint := locate(server)) is None:
                 raise PeerLost(f"server {server} is not listening")
-            return rpc.Stub(SUMS, f"server {server}", endpoint, credentials, control.lease_seconds)
+            return rpc.Stub(
+                service, f"server {server}", endpoint, credentials, control.lease_seconds
+            )
 
         model.session.sums = ShardSums(
-            self.index, control.pservers, control.generation, number, connect
+            self.index, control.pservers, control.generation, number, partial(connect, SUMS)
         )
+        if isinstance(model.session, AsyncSession) and self.index:
+            hello = Held(generation=control.generation, model=number, server=self.index)
+            how = model.session, hello, partial(connect, ORDERING, 0)
+            threading.Thread(target=follow, args=how, daemon=True).start()
+
+    def _leading(self, hello: Held) -> AsyncSession | None:
+        control, model = self.control, self.models.get(hello.model)
+        if self.index or not control.is_async or not 0 < hello.server < control.pservers:
+            raise ProtocolError(f"server {self.index} does not lead a server {hello.server}")
+        if hello.generation != control.generation:
+            raise PeerLost(f"server {hello.server} belongs to another generation")
+        return model.session if model and isinstance(model.session, AsyncSession) else None
 
     def _offer(self, request: sums_pb2.SumRequest) -> sums_pb2.SumReply:
         model = self.models.get(request.model)
@@ -213,8 +241,8 @@ def serve_program(program: Program, scope: Scope, credentials: Credentials) -> N
     [op] = program.global_block().ops
     shard = Shard(program, scope)
     journal = Journal(journal_pb2.Journal()) if shard.server == 0 else None
-    session = Session(shard, journal, 0, op.attr("digest"), "this server")
     server = Server(shard.server, Control(shard.trainers, shard.plan.servers))
+    session = Session(shard, journal, server.control, op.attr("digest"), "this server")
     server.models = {0: Model(session)}
     server.link_shards(0, server.models[0], op.attr("endpoints").__getitem__, credentials)
     server.start(op.attr("endpoint"), credentials)

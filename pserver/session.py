@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.journal import Journal, described, why_skipped
 from headrace.core.errors import JobError, PeerLost
+from headrace.core.job import Control
 from headrace.proto.frames import DATA, Message, ProtocolError
-from headrace.proto.service_pb2 import Frame
+from headrace.proto.journal_pb2 import Share
+from headrace.proto.service_pb2 import EndOfPush, Frame, Reply
 from headrace.pserver.rounds import Call, Failure, Rounds
 from headrace.pserver.shard import Shard
 from headrace.pserver.sums import ShardSums
@@ -22,13 +24,14 @@ log = logging.getLogger(__name__)
 
 class Session:
     def __init__(
-        self, shard: Shard, journal: Journal | None, generation: int, digest: str, digest_from: str
+        self, shard: Shard, journal: Journal | None, control: Control, digest: str, digest_from: str
     ) -> None:
         """Only server 0 has a journal."""
-        self.rounds: Rounds[Message] = Rounds(shard.trainers, generation)
+        self.rounds: Rounds[Message] = Rounds(control.trainers, control.generation)
         self.shard, self.journal = shard, journal
         self.connected: set[int] = set()
         self.last_round = time.monotonic()
+        self.noted_at = 0  # The step of the last note.
         self._digest, self._digest_from = digest, digest_from
         self.sums: ShardSums | None = None  # Its server sets this.
         self._sum = np.empty(0)
@@ -42,6 +45,9 @@ class Session:
     @property
     def is_over(self) -> bool:
         return self.has_ended and not self.connected
+
+    def waiting_for(self) -> list[int]:
+        return self.rounds.waiting_for()
 
     def join(self, header: Frame) -> None:
         trainer = header.trainer
@@ -60,16 +66,30 @@ class Session:
             if heard := self.rounds.hears(header.trainer, header.generation, header.sequence):
                 return heard
             self._changed.notify_all()
-            self._raise_failure()
+            self.raise_failure()
             return False
 
     def wait_for_turn(self, trainer: int) -> None:
         """Returns once the shard will stay as it is until this trainer's next message."""
         with self._changed:
             self._wait(lambda: self.rounds.may_proceed(trainer) or trainer not in self.connected)
-            self._raise_failure()
+            self.raise_failure()
             if trainer not in self.connected:
                 raise PeerLost("the stream is closed")
+
+    def steadily(self, frames: Iterator[bytes]) -> Iterable[bytes]:
+        """`frames` read the shard, which cannot change while a trainer is outside any round."""
+        return frames
+
+    def welcome(self) -> tuple[Reply, bytes]:
+        """The answer to a join, and the journal if a checkpoint's may be out of date."""
+        return Reply(), b""
+
+    def turn(self, header: Frame) -> Reply:
+        raise ProtocolError("turns are for server 0 of an async job")
+
+    def give_back(self, trainer: int) -> None:
+        raise ProtocolError("turns are for server 0 of an async job")
 
     def arrive(self, message: Message) -> None:
         """Checks what it can first, so that a bad message is blamed on its sender."""
@@ -78,11 +98,13 @@ class Session:
             self.shard.check_push(message)
         elif kind != "assign" and self.journal is None:
             raise ProtocolError(f"a {kind} is for server 0")
-        sent = getattr(header, kind).call
-        call = Call(sent.number, described(sent), header.step, kind, sent.needs_all)
         with self._changed:
-            self._finish(self.rounds.arrive(header.trainer, call, message))
+            self._enter(message, kind)
         self.wait_for_turn(header.trainer)
+
+    def _enter(self, message: Message, kind: str) -> None:
+        header = message.header
+        self._finish(self.rounds.arrive(header.trainer, call_of(header, header.step), message))
 
     def sum(self, message: Message) -> HostArray:
         self.arrive(message)
@@ -100,6 +122,10 @@ class Session:
             self.connected.discard(trainer)
             self.rounds.lose(trainer)
             self._changed.notify_all()
+
+    def is_replaceable(self, trainer: int) -> bool:
+        """Whether a new process may take the place of a dead one, while all else goes on."""
+        return False
 
     def fail(self, failure: Failure) -> None:
         log.error(failure.reason)
@@ -123,7 +149,7 @@ class Session:
         """Catch up with `version`. Inside the block nothing else touches the shard."""
         with self._changed:
             self._finish(self.rounds.allow(version))
-            self._wait(lambda: self.rounds.version >= version)
+            self._catch_up(version)
             try:
                 if self.rounds.version != version or self._stepping:
                     raise PeerLost("the shards are not at one step")
@@ -138,14 +164,17 @@ class Session:
     def wait_until_over(self) -> None:
         with self._changed:
             self._wait(lambda: self.is_over)
-            self._raise_failure()
+            self.raise_failure()
+
+    def _catch_up(self, version: int) -> None:
+        self._wait(lambda: self.rounds.version >= version)
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
         self._changed.wait_for(
             lambda: self.rounds.failure or (not self._stepping and condition()), seconds
         )
 
-    def _raise_failure(self) -> None:
+    def raise_failure(self) -> None:
         if failure := self.rounds.failure:
             raise (PeerLost if failure.recoverable else JobError)(failure.reason)
 
@@ -164,6 +193,7 @@ class Session:
         with self._changed:
             self._complete(arrived)
             self._stepping = False
+            self._finish(None)
 
     def all_sum(self, part: HostArray) -> HostArray:
         """For the shard's program, which has changed nothing yet. The lock is free meanwhile."""
@@ -191,10 +221,7 @@ class Session:
 
     def _perform(self, arrived: dict[int, Message]) -> None:
         header, shard = next(iter(arrived.values())).header, self.shard
-        if header.step != shard.step:
-            raise ProtocolError(
-                f"the trainers are at step {header.step}, and it is at {shard.step}"
-            )
+        self._check_step(header)
         match header.WhichOneof("body"):
             case "end_of_push":
                 shares = {k: message.header.end_of_push.share for k, message in arrived.items()}
@@ -204,7 +231,7 @@ class Session:
                     shard.apply(arrived, self)
                 shard.step += 1
                 if self.journal:
-                    self.journal.add_step(header.end_of_push.call, shares, shard.trainers)
+                    self._record_step(self.journal, header.end_of_push, shares)
             case "assign":
                 if 0 not in arrived:
                     raise ProtocolError(
@@ -220,6 +247,20 @@ class Session:
             case _:
                 assert self.journal is not None
                 self.journal.add_note(header.note.call, header.note.json, header.note.finished)
+                self.noted_at = shard.step
+
+    def _check_step(self, header: Frame) -> None:
+        if header.step != (step := self.shard.step):
+            raise ProtocolError(f"the trainers are at step {header.step}, and it is at {step}")
+
+    def _record_step(self, journal: Journal, marker: EndOfPush, shares: dict[int, Share]) -> None:
+        journal.add_step(marker.call, shares, self.rounds.trainers)
+
+
+def call_of(header: Frame, step: int | None) -> Call:
+    kind = header.WhichOneof("body") or ""
+    sent = getattr(header, kind).call
+    return Call(sent.number, described(sent), step, kind, sent.needs_all)
 
 
 def _is_step(arrived: dict[int, Message]) -> bool:

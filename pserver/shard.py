@@ -102,6 +102,8 @@ class Shard:
 
     def apply(self, pushes: Mapping[int, Message], peers: Any = None) -> None:
         """One optimizer step on the trainers' merged gradient. One that has left weighs nothing."""
+        if self.trainers == 1:  # As in async mode, where the one push is any trainer's.
+            pushes = dict(enumerate(pushes.values()))
         weights = np.zeros(self.trainers)
         factors = merge_weights({k: push.header.end_of_push.share for k, push in pushes.items()})
         weights[list(factors)] = list(factors.values())

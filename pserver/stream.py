@@ -27,6 +27,7 @@ from headrace.proto.service_pb2 import Frame, Reply
 from headrace.pserver.session import Session
 
 _SPARE_BYTES = 256 << 20  # What a message may hold besides the shard's gradients and their rows.
+_Tensors = Iterable[tuple[Key, HostArray]]
 
 
 class Stream:
@@ -38,7 +39,8 @@ class Stream:
 
     def serve(self, frames: Iterator[bytes]) -> Iterator[bytes]:
         self._session.wait_for_turn(self._trainer)
-        yield from self._reply()
+        reply, journal = self._session.welcome()
+        yield from self._reply([(("", DATA), np.frombuffer(journal, np.uint8))], reply)
         limit = self._shard.push_bytes + _SPARE_BYTES
         while message := read_message(frames, self._stage, limit):
             if message.header.trainer != self._trainer:
@@ -64,7 +66,11 @@ class Stream:
                 self._waited += perf_counter() - self._heard
             case "note":
                 session.arrive(message)
-                yield from self._reply()
+                yield from self._reply(reply=Reply(noted_at=session.noted_at))
+            case "turn":
+                yield from self._reply(reply=session.turn(header))
+            case "give_back":
+                session.give_back(self._trainer)
             case "sum":
                 sent = message.tensors.get(("", DATA))
                 if sent is None or sent.dtype not in (np.float64, np.uint8):
@@ -76,14 +82,18 @@ class Stream:
             case other:
                 raise ProtocolError(f"{other} is not for a server to receive")
 
-    def _reply(self, tensors: Iterable[tuple[Key, HostArray]] = ()) -> Iterator[bytes]:
-        waited, self._waited = self._waited + perf_counter() - self._heard, 0.0
+    def _reply(self, tensors: _Tensors = (), reply: Reply | None = None) -> Iterable[bytes]:
+        reply = reply or Reply()
+        reply.waited, self._waited = self._waited + perf_counter() - self._heard, 0.0
+        return self._session.steadily(self._encoded(tensors, reply))
+
+    def _encoded(self, tensors: _Tensors, reply: Reply) -> Iterator[bytes]:
         encoder = Encoder(self._session.rounds.generation, self._shard.step, self._trainer)
         for key, tensor in tensors:
             yield from encoder.add(key, tensor)
-        journal = self._session.journal
-        tally = journal.tally if journal else None
-        yield encoder.finish(Frame(reply=Reply(tally=tally, waited=waited)))
+        if journal := self._session.journal:
+            reply.tally.CopyFrom(journal.tally)
+        yield encoder.finish(Frame(reply=reply))
 
     def _stage(self, key: Key, dtype: np.dtype[Any], size: int) -> HostArray | None:
         """Large gradients land in the same memory each step, which saves faulting in new pages."""

@@ -36,6 +36,9 @@ def add_services(server: Server, listener: grpc.Server) -> None:
     supervising: dict[str, Callable[[Any], Any]] = {
         "Status": status,
         "TrainerExited": partial(_trainer_exited, server),
+        "TrainerLost": lambda lost: pb.TrainerLostReply(
+            replaceable=server.may_replace(lost.trainer)
+        ),
         "Abandon": partial(_abandon, server),
         "Checkpoint": partial(_checkpoint, server),
     }
@@ -67,4 +70,8 @@ def _checkpoint(server: Server, request: pb.CheckpointRequest) -> pb.CheckpointR
         raise JobError("only server 0 of a launched job makes checkpoints")
     server.coordinator.checkpoint(request.halt)
     model = server.current_model()
-    return pb.CheckpointReply(step=model.keeper.saved_step if model and model.keeper else None)
+    journal = model.session.journal if model else None
+    return pb.CheckpointReply(
+        step=model.keeper.saved_step if model and model.keeper else None,
+        staleness=journal.tally.staleness if journal else None,
+    )

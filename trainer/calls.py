@@ -7,7 +7,7 @@ each call returns what it returned before and changes nothing.
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from headrace.core.checkpoint.model import START_AFRESH
 from headrace.core.errors import CheckpointError, ProgramError
 from headrace.core.executor import Feed
 from headrace.core.notices import say
-from headrace.proto.journal_pb2 import Call, Record, Share
+from headrace.proto.journal_pb2 import Call, Record, Share, Tally
 from headrace.trainer.batches import checksum, size_of
 from headrace.trainer.group import Group
 from headrace.trainer.seen import MOST_BYTES, Seen
@@ -34,12 +34,16 @@ class Calls:
         self._ahead = deque(past.records)  # The calls that the script has yet to catch up with,
         self._changes_ahead = sum(r.changed_weights for r in self._ahead)  # and those that train.
         self._skipped = 0
+        self._turns = 0  # Its async calls of `step`, which take no number,
+        self._turns_ahead: deque[int] = deque()  # and its entries in the next record of such.
         covered = _end(past.records[-1]) if past.records else 0
+        covered += sum(len(self._own_turns(record)) for record in past.records)
         self._seen = Seen(group.store.folder / "seen" if group.store else None, group.rank, covered)
         self._errors: list[str] | None = None  # Those that the script has yet to meet here.
         self._warned: set[str] = set()
         self._inside = self._stopped = self._pausing = False
         self._current = Call()
+        self._reach_next_record()
 
     @property
     def is_outdated(self) -> bool:
@@ -52,14 +56,21 @@ class Calls:
 
     def take_step(self, feed: Feed) -> float:
         call, share = Call(number=self._number, name="step"), Share(samples=size_of(feed))
-        if self._number % _CHECKSUM_EVERY == 0 and (self._group.store or self._group.size > 1):
+        if self._place % _CHECKSUM_EVERY == 0 and (self._group.store or self._group.size > 1):
             share.checksum = checksum(feed)
         if record := self._recorded(call):
-            return self._recorded_loss(record, share)
+            return (self._recorded_turn if record.ranks else self._recorded_loss)(record, share)
         with self._making(call):
+            if self._group.is_async:
+                self.turn()
             self.run_step(feed, share)
             self._group.wait()
         return share.loss
+
+    def turn(self, batches: int = 0) -> int | None:
+        """In async mode, before each step. Returns which of `batches` to take, if one is left."""
+        self.step, batch = self._group.turn(batches)
+        return batch
 
     def run_step(self, feed: Feed, share: Share) -> None:
         """One step of the call in progress."""
@@ -67,18 +78,23 @@ class Calls:
             self._group.step(feed, self.step, share)
             self.step += 1
 
-    def make(self, name: str, arguments: dict[str, object], work: Callable[[Any, int], Any]) -> Any:
-        """The result of `work(note, steps)`, which is given the last `note` that it left in an
-        earlier run, if any, and the number of steps that it took after that."""
+    def make(
+        self, name: str, arguments: dict[str, object], work: Callable[[Any, Tally], Any]
+    ) -> Any:
+        """The result of `work(note, tally)`, which is given the last `note` that it left in an
+        earlier run, if any, and the tally of the steps that it took after that."""
         call = self._call(name, arguments, needs_all=True)
-        record = self._recorded(call) or Record(step=self.step)
+        begun = self._recorded(call)
+        record = begun or Record(step=self.step)
         note = json.loads(record.note or "null")
         if record.finished:
             self._pass(record)
             return note
         self.step = record.step
         with self._making(call, resumed=record.changed_weights):
-            result = work(note, record.tally.steps)
+            if self._group.is_async and not begun:
+                self.step = self._group.meet()
+            result = work(note, record.tally)
             self._group.note(json.dumps(result), finished=True)
         return result
 
@@ -94,9 +110,9 @@ class Calls:
                 return work()
             finally:
                 self._group.begin(self._current)
-        if again and self._ahead and not self._changes_ahead:
+        if again and self._ahead and not (self._changes_ahead or self._group.start.under_way):
             self._catch_up(None)
-        return self.make(name, arguments, lambda note, steps: work())
+        return self.make(name, arguments, lambda note, tally: work())
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
@@ -118,7 +134,9 @@ class Calls:
 
     def assign(self, name: str, values: HostArray) -> None:
         call = self._call("assign", {"parameter": name})
-        if record := self._recorded(call):
+        if self._group.is_async:
+            self.make("assign", {"parameter": name}, lambda *_: self._group.assign(name, values))
+        elif record := self._recorded(call):
             self._pass(record)
         else:
             with self._making(call):
@@ -126,7 +144,7 @@ class Calls:
 
     def read(self, name: str) -> HostArray:
         if self._changes_ahead:
-            if (value := self._seen.value(self._number, name)) is not None:
+            if (value := self._seen.value(self._place, name)) is not None:
                 return value
             self._warn_once(
                 "reads",
@@ -143,6 +161,12 @@ class Calls:
         """From now on a read gives the final weights."""
         self._changes_ahead, self._stopped = 0, True
         self._ahead.clear()
+        self._turns_ahead.clear()
+
+    @property
+    def _place(self) -> int:
+        """How far this trainer's script has come."""
+        return self._number + self._turns
 
     def _call(self, name: str, arguments: dict[str, object], needs_all: bool = False) -> Call:
         shown = {key: str(value) for key, value in arguments.items()}
@@ -159,7 +183,7 @@ class Calls:
                 "a callback may evaluate, predict, export and read, but not change the weights"
             )
         if not resumed:
-            self._seen.keep(self._number)
+            self._seen.keep(self._place)
         self._current = call
         self._group.begin(call)
         first_step, self._inside, done = self.step, True, False
@@ -171,11 +195,17 @@ class Calls:
             raise
         finally:
             self._inside = False
-            if done or resumed or self.step != first_step:
+            if self._group.is_async:  # Its step says nothing of whether this call has had effect.
+                if done or call.needs_all:
+                    self._move_on(is_turn=call.name == "step")
+            elif done or resumed or self.step != first_step:
                 self._move_on()
 
     def _recorded(self, call: Call) -> Record | None:
         """The call's record, if it has one. One that is not finished is the last that counts."""
+        while self._turns_ahead and call.name != "step":  # Its loop has ended sooner this time.
+            self._turns += len(self._turns_ahead)
+            self._drop(self._ahead[0])
         if not self._ahead:
             return None
         self._meet_errors()
@@ -196,7 +226,7 @@ class Calls:
 
     def _meet_errors(self) -> None:
         if self._errors is None:
-            self._errors = self._seen.errors(self._number)
+            self._errors = self._seen.errors(self._place)
         if self._errors:
             self._seen.caught(self._errors[0])
             raise ProgramError(self._errors.pop(0))
@@ -204,7 +234,7 @@ class Calls:
     def _catch_up(self, unfinished: Record | None) -> Record | None:
         self._ahead.clear()
         self._changes_ahead = 0
-        self._seen.forget_from(self._number + bool(unfinished))
+        self._seen.forget_from(self._place + bool(unfinished))
         return unfinished
 
     def _recorded_loss(self, record: Record, share: Share) -> float:
@@ -223,6 +253,23 @@ class Calls:
         known = [loss for loss in losses if not math.isnan(loss)]
         return sum(known) / len(known) if known else math.nan
 
+    def _recorded_turn(self, record: Record, share: Share) -> float:
+        entry = self._turns_ahead.popleft()
+        if record.trainers == self._group.size:
+            self._check_share(record.samples[entry], record.checksums[entry], share)
+        self.step = record.step - len(record.ranks) + entry + 1
+        self._move_on(is_turn=True)
+        if not self._turns_ahead:
+            self._drop(record)
+        return record.losses[entry]
+
+    def _own_turns(self, record: Record) -> Sequence[int]:
+        """With another number of trainers, each is taken to have made equally many."""
+        rank, size = self._group.rank, self._group.size
+        if record.trainers != size:
+            return range(rank, len(record.ranks), size)
+        return [entry for entry, whose in enumerate(record.ranks) if whose == rank]
+
     def _check_share(self, samples: int, crc: int, share: Share) -> None:
         if samples != share.samples:
             change = f"the batch size of step {self.step} was {samples} and is now {share.samples}"
@@ -235,13 +282,24 @@ class Calls:
         self._warn_once("data", "the script's batches differ from run to run; give them a seed")
 
     def _pass(self, record: Record) -> None:
+        self._move_on()
+        self._drop(record)
+
+    def _drop(self, record: Record) -> None:
         self._ahead.popleft()
         self._changes_ahead -= record.changed_weights
         self.step, self._skipped = record.step, record.tally.skipped
-        self._move_on()
+        self._reach_next_record()
 
-    def _move_on(self) -> None:
-        self._number, self._errors = self._number + 1, None
+    def _reach_next_record(self) -> None:
+        record = self._ahead[0] if self._ahead else Record()
+        self._turns_ahead = deque(self._own_turns(record))
+        if record.ranks and not self._turns_ahead:
+            self._drop(record)
+
+    def _move_on(self, is_turn: bool = False) -> None:
+        self._turns += is_turn
+        self._number, self._errors = self._number + (not is_turn), None
         self._seen.move_on()
 
     def _refusal(self, change: str) -> CheckpointError:
@@ -257,7 +315,7 @@ class Calls:
 
 
 def _end(record: Record) -> int:
-    return record.call.number + max(record.steps, 1)
+    return record.call.number + (0 if record.ranks else max(record.steps, 1))
 
 
 def _has_more_epochs(call: Call, before: Call) -> bool:

@@ -16,7 +16,7 @@ from headrace.core.tables.slots import buckets_of
 from headrace.core.transpiler.plan import Placement, Plan
 from headrace.proto import service_pb2 as pb
 from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
-from headrace.proto.journal_pb2 import Call, Share, Tally
+from headrace.proto.journal_pb2 import Call, Journal, Share, Tally
 from headrace.trainer.clock import Clock
 from headrace.trainer.connection import Connection
 
@@ -36,6 +36,7 @@ class Client:
         self.call = Call()  # The one in progress.
         self._connections, self._on_loss = connections, on_loss
         self._model, self._share = 0, Share()
+        self._ticket = 0  # That of its last turn, in async mode.
         self.tally = Tally()  # As of the last exchange.
         self._clock = Clock()
         self._left = False
@@ -45,8 +46,11 @@ class Client:
         self._current: set[str] = set()  # and which of those have not changed since.
         self.disconnect = weakref.finalize(self, _close_all, connections)
 
-    def join(self, request: pb.Join, programs: Iterable[Program] = ()) -> None:
-        """`programs` has one for each server, unless the servers were started with theirs."""
+    def join(self, request: pb.Join, programs: Iterable[Program] = ()) -> Journal | None:
+        """`programs` has one for each server, unless the servers were started with theirs.
+
+        An async job may be under way already. Then it returns what has been done so far.
+        """
         self._model = request.model
         for connection, main in zip(self._connections, programs, strict=False):
             for name, program in (("main", main), ("startup", main.startup)):
@@ -54,7 +58,25 @@ class Client:
                 connection.add(self.step, (name, DATA), serialised)
         for request.server, connection in enumerate(self._connections):
             connection.send(self.step, pb.Frame(join=request))
-        self._await_all()
+        first = self._await_all()[0]
+        if not first.header.reply.under_way:
+            return None
+        return Journal.FromString(first.tensors["", DATA].tobytes())
+
+    def turn(self, batches: int = 0) -> int | None:
+        """Wait until an async step may begin. Returns which of `batches` it is to take, or None
+        once all of them have been applied."""
+        with self._talking("turn"):
+            request = pb.Frame(turn=pb.Turn(call=self.call, batches=batches))
+            self._connections[0].send(self.step, request)
+            header = self._reply(0).header
+        self.step, self._ticket = header.step, header.reply.ticket
+        self.forget()
+        return header.reply.batch if self._ticket else None
+
+    def forget(self) -> None:
+        """Other trainers may have changed the parameters."""
+        self._current.clear()
 
     @contextmanager
     def stepping(self, share: Share) -> Iterator[None]:
@@ -65,11 +87,21 @@ class Client:
         try:
             with self._clock.during("compute", "step", step=self.step):
                 yield
+        except BaseException:
+            self.give_back()
+            raise
         finally:
             self._view = pb.Pull.ROWS
         share.times.CopyFrom(self._clock.times())
-        self._send_all(pb.Frame(end_of_push=pb.EndOfPush(call=self.call, share=share)))
-        self.step += 1
+        marker = pb.EndOfPush(call=self.call, share=share, ticket=self._ticket)
+        self._send_all(pb.Frame(end_of_push=marker))
+        self.step, self._ticket = self.step + 1, 0
+
+    def give_back(self) -> None:
+        """Give up the turn that is open, if one is."""
+        if self._ticket and not self._broken:
+            self._ticket = 0
+            self._connections[0].send(self.step, pb.Frame(give_back=pb.GiveBack()))
 
     def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
         """Whole parameters are valid until they next change; rows are the caller's to keep."""
@@ -112,7 +144,7 @@ class Client:
         with self._talking("note"):
             request = pb.Frame(note=pb.Note(call=self.call, json=json, finished=finished))
             self._connections[0].send(self.step, request)
-            self._reply(0)
+            self.step = self._reply(0).header.reply.noted_at
 
     def assign(self, name: str, values: HostArray, rows: range | Index | None = None) -> None:
         """Trainer 0's values win."""
@@ -204,10 +236,9 @@ class Client:
             for connection in self._connections:
                 connection.send(self.step, body)
 
-    def _await_all(self) -> None:
+    def _await_all(self) -> list[Message]:
         with self._talking("receive"):
-            for server in range(self.plan.servers):
-                self._reply(server)
+            return [self._reply(server) for server in range(self.plan.servers)]
 
     def _reply(self, server: int, destination: Destination = lambda *_: None) -> Message:
         reply = self._connections[server].receive(destination)

@@ -8,13 +8,13 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import islice
 from typing import Any
 
 from headrace.core.notices import say
-from headrace.proto.journal_pb2 import Share
+from headrace.proto.journal_pb2 import Share, Tally
 from headrace.trainer.callbacks import Callback, History, Pause
 from headrace.trainer.calls import Calls
+from headrace.trainer.dealing import Dealing, InShares, InTurns
 from headrace.trainer.group import Group
 from headrace.trainer.peers import Peers
 from headrace.trainer.progress import Progress
@@ -54,41 +54,47 @@ class Fit:
         self._restore_callbacks(state)
         return state.history
 
-    def _run(self, note: dict[str, Any] | None, steps: int) -> dict[str, Any]:
+    def _run(self, note: dict[str, Any] | None, taken: Tally) -> dict[str, Any]:
         state = _State(**note or {})
         self._restore_callbacks(state)
         while state.epoch <= self.epochs and not state.stopped:
-            self._finish_epoch(state, steps)
-            steps = 0
+            self._finish_epoch(state, taken)
+            taken = Tally()
         if state.kept_step not in (None, self.calls.step):
             self.kept.restore()
             self._say(f"the weights are those of step {state.kept_step} again")
         return asdict(state)
 
-    def _finish_epoch(self, state: _State, steps: int) -> None:
-        """`steps` were taken since the last pause, by an earlier run."""
-        total, done = -(-self.data.size // self.batch_size), state.batches + steps
-        seed = None if self.seed is None else (self.seed, self.calls.step - done)
-        batches = self.data.epoch(self.batch_size, self.peers.rank, self.peers.size, seed, done)
+    def _finish_epoch(self, state: _State, taken: Tally) -> None:
+        """`taken` has the steps since the last pause, of an earlier run."""
+        total, done = -(-self.data.size // self.batch_size), state.batches + taken.steps
+        first = self.calls.step - done
+        seed = None if self.seed is None else (self.seed, first)
+        batches: Dealing
+        if self.group.is_async:
+            batches = InTurns(self.data, self.batch_size, seed, self.calls)
+        else:
+            batches = InShares(self.data, self.batch_size, seed, self.peers, state.batches, taken)
         size, epoch = self.data.size, state.epoch
         title, later = f"epoch {epoch}/{self.epochs}", (self.epochs - epoch) * size
         shown = Progress(title, size, later, self.visible, min(done * self.batch_size, size))
         while state.epoch == epoch and not state.stopped:
             end = min(state.batches + (self.pause_every or total), total)
-            self._train(islice(batches, end - done), epoch, shown)
+            self._train(batches.among(range(state.batches, end)), epoch, first, shown)
             loss = self._mean_loss(exact=True)
             if end > done:
-                shown.finish(loss)
+                shown.finish(min(end * self.batch_size, size), loss)
             done = end
             state.epoch, state.batches = (epoch + 1, 0) if end == total else (epoch, end)
             state.history.append({"epoch": epoch, "step": self.calls.step, "loss": loss})
             self._pause(state, shown)
             self.calls.note(asdict(state))
 
-    def _train(self, batches: Iterable[Batch], epoch: int, shown: Progress) -> None:
-        for size, share, feed in batches:
+    def _train(self, batches: Iterable[Batch], epoch: int, first: int, shown: Progress) -> None:
+        """`first` is the step at which the epoch began."""
+        for _, share, feed in batches:
             self.calls.run_step(feed, Share(samples=share, epoch=epoch))
-            shown.advance(size, self._mean_loss(exact=False))
+            shown.reach((self.calls.step - first) * self.batch_size, self._mean_loss(exact=False))
 
     def _pause(self, state: _State, shown: Progress) -> None:
         pause = self.pause(state.history)

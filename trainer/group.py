@@ -20,6 +20,7 @@ class Group(ABC):
     store: Store | None = None  # If the job keeps checkpoints.
     job_dir: Path | None = None
     recovering = False  # The script was started again by the launcher, not by the user.
+    is_async = False
     start: Start
     _notice = ""
 
@@ -30,6 +31,15 @@ class Group(ABC):
     @abstractmethod
     def step(self, feed: Feed, step: int, share: Share) -> None:
         """Start a step. `share` is complete once `wait` has returned."""
+
+    def meet(self) -> int:
+        """In async mode, wait for every trainer to begin this call. Returns the global step."""
+        raise NotImplementedError
+
+    def turn(self, batches: int = 0) -> tuple[int, int | None]:
+        """In async mode, wait until a step may begin. Returns the global step, and which of
+        `batches` to take, or None once all have been applied."""
+        raise NotImplementedError
 
     @abstractmethod
     def wait(self) -> None:

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +17,7 @@ from headrace.core.errors import JobError, PeerLost
 from headrace.core.executor import Feed
 from headrace.core.files import write_whole
 from headrace.core.ir.program import Program
-from headrace.core.job import JOB_DIR, RANK, RESTART_ME, Control, JobFolder, own_control
+from headrace.core.job import JOB_DIR, RANK, RESTART_ME, RETURNING, Control, JobFolder, own_control
 from headrace.core.notices import say
 from headrace.core.transpiler.plan import place
 from headrace.core.transpiler.server_side import server_program
@@ -40,6 +41,7 @@ class LaunchedGroup(Group):
         control, model = own_control(folder), next(_models)
         self.rank, self.size = int(os.environ[RANK]), control.trainers
         self.job_dir, self.recovering = folder.path, control.recovering
+        self.is_async = control.is_async
         self._bad_batches = BadBatches(folder.path, self.rank)
         if control.profile:
             tracing.start(folder.traces, "trainer", self.rank)
@@ -54,8 +56,8 @@ class LaunchedGroup(Group):
         self.start = choose_start(store, manifest, task.warm_start, link)
 
         plan, servers = place(task.program, control.pservers), range(control.pservers)
-        program = trainer_program(task.program, plan, self.size)
-        programs = [server_program(task.program, plan, server, self.size) for server in servers]
+        program = trainer_program(task.program, plan, control.shares)
+        programs = [server_program(task.program, plan, k, control.shares) for k in servers]
         if self.rank == 0:
             write_whole(folder.program_file(model), str(program))
         connections = [
@@ -72,7 +74,10 @@ class LaunchedGroup(Group):
             warm_start=self.start.names,
         )
         try:
-            self._client.join(request, programs)
+            if past := self._client.join(request, programs):
+                self.start = replace(self.start, past=past, under_way=True)
+            if RETURNING in os.environ:
+                self.start, self.recovering = replace(self.start, news=()), True
             task.executor.run(program.startup, scope=task.scope)
             self._step = task.executor.compile(program, task.loss)
         except BaseException as error:
@@ -91,6 +96,15 @@ class LaunchedGroup(Group):
                 self._bad_batches.save(feed, step)
         self._pass_on(self._client.tally)
 
+    def meet(self) -> int:
+        self._client.note("null", finished=False)
+        self._client.forget()
+        return self._client.step
+
+    def turn(self, batches: int = 0) -> tuple[int, int | None]:
+        batch = self._client.turn(batches)
+        return self._client.step, batch
+
     def wait(self) -> None:
         pass
 
@@ -107,9 +121,13 @@ class LaunchedGroup(Group):
         self._client.note(json, finished)
 
     def read(self, name: str, rows: range | None = None) -> HostArray:
+        if self.is_async:
+            self._client.forget()
         return self._client.read(name, rows)
 
     def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+        if self.is_async:  # Server 0 must know that it has begun before any shard changes.
+            self.joined(b"")
         self._client.assign(name, values, rows)
 
     def reader(self, program: Program) -> Program:

@@ -26,13 +26,14 @@ class Progress:
     def samples_per_second(self) -> float:
         return (self._done - self._done_before) / max(time.monotonic() - self._started, 1e-9)
 
-    def advance(self, samples: int, loss: float) -> None:
-        self._done += samples
+    def reach(self, done: int, loss: float) -> None:
+        self._done = done
         due = time.monotonic() - self._shown > (_REDRAW_SECONDS if self._redraws else _LOG_SECONDS)
         if due and self._done < self._total:
             self._show(loss, end="" if self._redraws else "\n")
 
-    def finish(self, loss: float) -> None:
+    def finish(self, done: int, loss: float) -> None:
+        self._done = done
         self._show(loss, end="\n")
 
     def report(self, scores: Mapping[str, float]) -> None:

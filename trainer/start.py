@@ -27,6 +27,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     names: dict[str, str] | None = None  # What a warm start loads, and from which names.
     news: Sequence[str] = ()
+    under_way: bool = False  # Other trainers of an async job have gone ahead, as far as `past`.
 
     @property
     def resumed(self) -> Checkpoint | None:

@@ -4,7 +4,8 @@ Server 0 keeps it, or the one process of local mode. It is saved with the weight
 starts again can be given the results of the calls that those weights already reflect.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Protocol
 
 from headrace.core.errors import JobError
@@ -46,26 +47,44 @@ class Journal:
 
     def add_step(self, call: pb.Call, shares: Mapping[int, pb.Share], trainers: int) -> None:
         """Raises once too many steps in a row have been skipped."""
-        blame = why_skipped(shares)
         if call.name == "step":
-            record = self._run_of_steps(call, trainers, fresh=bool(blame))
+            record = self._run_of_steps(call, trainers, fresh=bool(why_skipped(shares)))
             record.steps += 1
             for trainer in range(trainers):
-                share = shares.get(trainer, _ABSENT)
-                record.losses.append(share.loss)
-                record.samples.append(share.samples)
-                record.checksums.append(share.checksum)
+                _list(record, shares.get(trainer, _ABSENT))
             if len(shares) > 1 and len({s.checksum or -k - 1 for k, s in shares.items()}) == 1:
                 record.tally.notice = _SAME_DATA
         else:
             record = self._record(call)
-            record.tally.steps += 1
-            if not blame:
-                samples, weights = sum(s.samples for s in shares.values()), merge_weights(shares)
-                record.tally.samples += samples
-                loss = sum(weight * shares[k].merged_loss for k, weight in weights.items())
-                record.tally.loss += samples * loss
-        if blame:
+            _add_batch(record.tally, next(iter(record.tally.gaps), record.tally.steps), shares)
+        self._count_step(record, shares)
+
+    def add_turn(
+        self,
+        call: pb.Call,
+        shares: Mapping[int, pb.Share],
+        trainers: int,
+        batch: int | None,
+        staleness: int,
+    ) -> None:
+        """An async step, which has one share. In `fit` it was of `batch`."""
+        if batch is None:
+            [(trainer, share)], record = shares.items(), self._run_of_turns(call, trainers)
+            record.ranks.append(trainer)
+            _list(record, share)
+        else:
+            record = self._record(call)
+            _add_batch(record.tally, batch, shares)
+        seen = record.tally.staleness
+        seen.steps, seen.total = seen.steps + 1, seen.total + staleness
+        seen.most = max(seen.most, staleness)
+        self._count_step(record, shares)
+
+    def tally_of(self, call: pb.Call) -> pb.Tally:
+        return self._record(call).tally
+
+    def _count_step(self, record: pb.Record, shares: Mapping[int, pb.Share]) -> None:
+        if blame := why_skipped(shares):
             record.tally.skipped += 1
             record.tally.notice = f"step {record.step} was skipped, since {blame}"
         record.step += 1
@@ -98,7 +117,7 @@ class Journal:
     def _record(self, call: pb.Call) -> pb.Record:
         """The call's record. A script that was edited may go back over calls that only read."""
         records = self.message.records
-        while records and records[-1].call.number >= call.number:
+        while records and records[-1].call.number >= call.number and not records[-1].ranks:
             last = records[-1]
             if (last.call.number, last.call.name) == (call.number, call.name):
                 last.call.CopyFrom(call)
@@ -110,10 +129,41 @@ class Journal:
     def _run_of_steps(self, call: pb.Call, trainers: int, fresh: bool) -> pb.Record:
         """Only the first step of a run may be a skipped one, so its count holds for all."""
         last = self.message.records[-1] if self.message.records else pb.Record()
-        if fresh or (last.trainers, last.call.number + last.steps) != (trainers, call.number):
-            last = self._record(call)
-            last.trainers, last.finished = trainers, True
-        return last
+        follows = (last.trainers, last.call.number + last.steps) == (trainers, call.number)
+        return last if follows and not (fresh or last.ranks) else self._new_run(call, trainers)
+
+    def _run_of_turns(self, call: pb.Call, trainers: int) -> pb.Record:
+        last = self.message.records[-1] if self.message.records else pb.Record()
+        follows = (last.trainers, last.call.number) == (trainers, call.number)
+        return last if follows and last.ranks else self._new_run(call, trainers)
+
+    def _new_run(self, call: pb.Call, trainers: int) -> pb.Record:
+        record = self._record(call)
+        record.trainers, record.finished = trainers, True
+        return record
+
+
+def unapplied(tally: pb.Tally, batches: int) -> Iterator[int]:
+    """Which of the first `batches` after the call's last note are still to come, in order."""
+    return chain(list(tally.gaps), range(tally.steps + len(tally.gaps), batches))
+
+
+def _add_batch(tally: pb.Tally, batch: int, shares: Mapping[int, pb.Share]) -> None:
+    if batch in tally.gaps:
+        tally.gaps.remove(batch)
+    else:
+        tally.gaps.extend(range(tally.steps + len(tally.gaps), batch))
+    tally.steps += 1
+    if not why_skipped(shares):
+        samples, weights = sum(s.samples for s in shares.values()), merge_weights(shares)
+        tally.samples += samples
+        tally.loss += samples * sum(weight * shares[k].merged_loss for k, weight in weights.items())
+
+
+def _list(record: pb.Record, share: pb.Share) -> None:
+    record.losses.append(share.loss)
+    record.samples.append(share.samples)
+    record.checksums.append(share.checksum)
 
 
 def merge_weights(shares: Mapping[int, pb.Share]) -> dict[int, float]:
@@ -139,7 +189,7 @@ def described(call: pb.Call) -> str:
 
 
 def _emptied(tally: pb.Tally) -> pb.Tally:
-    return pb.Tally(skipped=tally.skipped, notice=tally.notice)
+    return pb.Tally(skipped=tally.skipped, notice=tally.notice, staleness=tally.staleness)
 
 
 _ABSENT = pb.Share(loss=float("nan"))  # That of a trainer which has left.

@@ -14,8 +14,8 @@ def shown(monkeypatch, capsys, seconds_a_step):
     line = progress.Progress("epoch 1/2", 1200, 1200, True)
     for step in range(4):
         now[0] += seconds_a_step
-        line.advance(300, 1 / (step + 1))
-    line.finish(0.125)
+        line.reach(300 * (step + 1), 1 / (step + 1))
+    line.finish(1200, 0.125)
     return capsys.readouterr().err
 
 
