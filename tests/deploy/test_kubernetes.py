@@ -27,7 +27,7 @@ SCRIPT = """
 
 
 def manifests(*options):
-    done = headrace("deploy", "kubernetes", "--image=registry.example/ctr:1", *options)
+    done = headrace("deploy", "kubernetes", "--image=my-team/ctr:1", *options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
