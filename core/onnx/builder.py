@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +22,18 @@ class Builder:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self.known: dict[object, Tensor] = {}
+        self._numbers = count()
+
+    def fresh(self, dtype: str) -> Tensor:
+        return Tensor(f"{PREFIX}{next(self._numbers)}", dtype)
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[NodeProto]]:
+        """The nodes that are made inside, which nothing outside can read."""
+        outside = self.nodes, self.known
+        self.nodes, self.known = [], dict(self.known)
+        yield self.nodes
+        self.nodes, self.known = outside
 
 
 current: ContextVar[Builder] = ContextVar("builder")
@@ -94,7 +108,7 @@ def ops(kind: str, inputs: Sequence[Tensor], dtypes: Sequence[str], **attrs: Any
     keys = [(kind, *names, repr(attrs), k) for k in range(len(dtypes))]
     if keys[0] not in builder.known:
         for key, dtype in zip(keys, dtypes, strict=True):
-            builder.known[key] = Tensor(f"{PREFIX}{len(builder.known)}", dtype)
+            builder.known[key] = builder.fresh(dtype)
         outputs = [builder.known[key].name for key in keys]
         builder.nodes.append(helper.make_node(kind, names, outputs, **attrs))
     return [builder.known[key] for key in keys]
@@ -107,7 +121,7 @@ def op(kind: str, *inputs: Tensor, dtype: str | None = None, **attrs: Any) -> Te
 def constant(values: ArrayLike, dtype: str) -> Tensor:
     builder, array = current.get(), np.asarray(values).astype(dtype)
     if (key := (dtype, array.shape, array.tobytes())) not in builder.known:
-        made = builder.known[key] = Tensor(f"{PREFIX}{len(builder.known)}", dtype)
+        made = builder.known[key] = builder.fresh(dtype)
         builder.constants.append(numpy_helper.from_array(array, made.name))
     return builder.known[key]
 
@@ -143,9 +157,20 @@ def where(condition: Tensor, a: Tensor, b: Operand) -> Tensor:
 
 def unless(wrong: Tensor, x: Tensor, problem: str) -> Tensor:
     """The integers `x`. ONNX has no assertion, so any `wrong` reads past the end of a tensor."""
-    count = wrong.flat().to("int64").reduced("Sum", 0).shaped()
-    name = f"{problem} ({len(current.get().nodes)})"
-    return x + op("Gather", vector(0), count, name=name)
+    faults = wrong.flat().to("int64").reduced("Sum", 0).shaped()
+    return x + op("Gather", vector(0), faults, name=f"{problem} ({faults.name})")
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and all that they read."""
+    read, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not read.isdisjoint(node.output):
+            kept.append(node)
+            read.update(node.input)
+            for body in (attribute.g for attribute in node.attribute):
+                read |= needed(body.node, (info.name for info in body.output))[1]
+    return kept[::-1], read
 
 
 def code_of(dtype: str) -> int:

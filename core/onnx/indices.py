@@ -14,6 +14,7 @@ from headrace.core.onnx.builder import (
     integer,
     joined,
     op,
+    ops,
     unless,
     vector,
     where,
@@ -53,7 +54,7 @@ def _offsets_of(sizes: Tensor) -> Tensor:
 def segment_numbers(offsets: Tensor) -> Tensor:
     """A row's segment is the number of segments that end at or before it."""
     ends, zeros = offsets[1:], filled(0, "int64", offsets[-1] + 1)
-    marks = op("ScatterElements", zeros, ends, filled(1, "int64", ends.size()), reduction="add")
+    marks = _scattered(zeros, ends, filled(1, "int64", ends.size()), "add")
     return op("CumSum", marks, integer(0))[:-1]
 
 
@@ -73,6 +74,18 @@ def _runs(starts: Tensor, sizes: Tensor) -> Results:
 def joined_offsets(*offsets: Tensor) -> Results:
     sizes = joined(list(map(lengths, offsets)))
     return sizes.size(), _offsets_of(sizes)
+
+
+@_twin_of("primitives.indices")
+def grouped(index: Tensor, rows: Tensor) -> Results:
+    sizes = _scattered(filled(0, "int64", rows + 1), index, filled(1, "int64", index.size()), "add")
+    keys = where(index < 0, rows, index)  # Of equal keys, TopK puts the earlier first.
+    order = ops("TopK", [keys, vector(keys.size())], ["int64"] * 2, largest=0)[1]
+    return _offsets_of(sizes[:-1]), where(index[order] < 0, integer(-1), order)
+
+
+def _scattered(start: Tensor, places: Tensor, values: Tensor, reduction: str) -> Tensor:
+    return op("ScatterElements", start, places, values, reduction=reduction)
 
 
 @_twin_of("primitives.packing")
@@ -157,6 +170,11 @@ def rescaled(offsets: Tensor, old_width: Tensor, new_width: Tensor) -> Results:
 
 
 @_twin_of("primitives.segments")
+def cells(offsets: Tensor, columns: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    return repeats(offsets, height) * width + checked("index", width, None, columns)
+
+
+@_twin_of("primitives.segments")
 def as_offsets(given: Tensor, rows: Tensor) -> Results:
     wrong = joined([~given[:1].equals(0), ~given[-1:].equals(rows), lengths(given) < 0])
     given = unless(wrong, given, "offsets must rise from 0 to the number of rows")
@@ -166,6 +184,11 @@ def as_offsets(given: Tensor, rows: Tensor) -> Results:
 @_twin_of("primitives.segments")
 def not_negative(size: Tensor) -> Tensor:
     return unless(size < 0, size, "maxlen must not be negative")
+
+
+@_twin_of("ops.branching")
+def _no_sequences() -> Tensor:
+    return vector(0)
 
 
 @_twin_of("ops.shaping")
@@ -198,3 +221,14 @@ def _below(index: Tensor, limit: Tensor) -> Tensor:
 def _places(flags: Tensor, *shape: Tensor) -> Results:
     found = op("NonZero", flags.shaped(*shape), dtype="int64").transposed(1, 0)
     return found.size(0), found
+
+
+@_twin_of("ops.indexing")
+def _last_places(index: Tensor, height: Tensor) -> Tensor:
+    return _scattered(filled(-1, "int64", height), index, counting(index.size()), "max")
+
+
+@_twin_of("ops.losses")
+def _climb(classes: int, depth: int, labels: Tensor) -> Results:
+    places = (labels.column() + classes) / vector(*(1 << k for k in range(depth)))
+    return places / 2 - 1, places - places / 2 * 2

@@ -7,14 +7,13 @@ import onnx
 from onnx import TensorProto, ValueInfoProto, helper
 
 from headrace.core.compiler.lowering import lower
-from headrace.core.errors import ProgramError, RuleError, Site
-from headrace.core.graph.rewrite import ancestors
+from headrace.core.compiler.prune import prune
+from headrace.core.errors import ProgramError
 from headrace.core.graph.values import Value
 from headrace.core.ir.variable import Variable
-from headrace.core.onnx.builder import PREFIX, Builder, Tensor, code_of, current
+from headrace.core.onnx.builder import PREFIX, Builder, Tensor, code_of, current, needed
 from headrace.core.onnx.indices import as_offsets
-from headrace.core.onnx.primitives import Translation
-from headrace.core.primitives.elementwise import Map
+from headrace.core.onnx.primitives import Translation, refusal
 from headrace.core.saving.folder import ModelFolder
 from headrace.core.saving.inference import Inference
 from headrace.core.saving.saved import replacing
@@ -45,9 +44,9 @@ def write_onnx(folder: ModelFolder, path: Path) -> None:
 def _graph(model: Inference) -> tuple[onnx.GraphProto, list[str]]:
     """The graph, and the weights that it needs."""
     block, builder, translation = model.program.global_block(), current.get(), Translation()
-    for operator in block.ops:
-        if operator.has_attr("sub_block"):
-            raise _refusal(operator.site, "it is a loop or a branch")
+    for operator in (op for each in model.program.blocks for op in each.ops):
+        if operator.type == "recurrent":
+            raise refusal(operator.site, "it is a loop over sequences")
     if taken := [name for name in block.vars if name[:1] == PREFIX and name[1:].isdecimal()]:
         raise ProgramError(f"rename {taken[0]!r}: the ONNX graph has such names of its own")
     lowered = lower(model.program, list(map(block.var, dict.fromkeys(model.outputs))))
@@ -59,15 +58,7 @@ def _graph(model: Inference) -> tuple[onnx.GraphProto, list[str]]:
         _feed(translation, variable, lowered.feeds[variable])
     for variable, value in lowered.states.items():
         translation.known[value] = Tensor(variable.name, value.dtype)
-    live = ancestors(lowered.graph.nodes, results)
-    for node in live:
-        if isinstance(node, Map) and node.function == "mix" and node.site:
-            raise _refusal(node.site, "it draws random numbers")
-    for node in live:
-        try:
-            translation.add(node)
-        except RuleError as problem:
-            raise _refusal(node.site or Site("the model"), problem) from None
+    translation.add(prune(lowered.graph).nodes, results)
 
     outputs, defined = [], {*model.inputs, *(x.name for x in lowered.states)}
     for variable, count in lowered.fetches:
@@ -79,7 +70,7 @@ def _graph(model: Inference) -> tuple[onnx.GraphProto, list[str]]:
             copy = helper.make_node("Identity", [translation[leaf].name], [info.name])
             builder.nodes.append(copy)
 
-    nodes, read = _needed(builder.nodes, outputs)
+    nodes, read = needed(builder.nodes, (info.name for info in outputs))
     constants = [x for x in builder.constants if x.name in read]
     weights = [x.name for x in model.weights if x.name in read]
     return helper.make_graph(nodes, "headrace", inputs, outputs, constants), weights
@@ -109,17 +100,6 @@ def _declared(variable: Variable, name: str) -> list[ValueInfoProto]:
     ]
 
 
-def _needed(
-    nodes: Sequence[onnx.NodeProto], outputs: Sequence[ValueInfoProto]
-) -> tuple[list[onnx.NodeProto], set[str]]:
-    read, kept = {info.name for info in outputs}, []
-    for node in reversed(nodes):
-        if not read.isdisjoint(node.output):
-            kept.append(node)
-            read.update(node.input)
-    return kept[::-1], read
-
-
 def _write_beside(path: Path, folder: ModelFolder, names: Sequence[str]) -> list[TensorProto]:
     """The file's name follows the weights, so an earlier model never meets later ones."""
     location, tensors = f"{path.name}.{folder.checksum[:16]}.data", []
@@ -135,7 +115,3 @@ def _write_beside(path: Path, folder: ModelFolder, names: Sequence[str]) -> list
             tensors.append(tensor)
             file.writelines(stretch.values.data for stretch in folder.stretches([name]))
     return tensors
-
-
-def _refusal(site: Site, problem: object) -> ProgramError:
-    return site.error(f"it cannot be exported to ONNX, since {problem}")

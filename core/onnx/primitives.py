@@ -2,22 +2,28 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from onnx import helper
 
-from headrace.core.errors import RuleError
+from headrace.core.errors import ProgramError, RuleError, Site
 from headrace.core.graph.nodes import Node
+from headrace.core.graph.rewrite import ancestors
 from headrace.core.graph.values import Dim, Kind, Value
 from headrace.core.onnx import formulas
 from headrace.core.onnx.builder import (
+    END,
     Operand,
     Tensor,
+    code_of,
     constant,
     counting,
+    current,
     filled,
     integer,
     joined,
+    needed,
     op,
     ops,
     vector,
@@ -27,6 +33,7 @@ from headrace.core.onnx.indices import HOST, segment_numbers
 from headrace.core.primitives import layout, matmul, ordering, pointwise, reduce, rows, windows
 from headrace.core.primitives.basic import Arithmetic, Host, View
 from headrace.core.primitives.elementwise import Map
+from headrace.core.primitives.loop import Loop, LoopParts
 
 _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "+": operator.add,
@@ -48,8 +55,21 @@ class Translation:
             raise RuleError("it needs a value that only the executor has")
         return self.known[value]
 
-    def add(self, node: Node) -> None:
-        if isinstance(node, Host):
+    def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
+        live = ancestors(nodes, results)
+        for node in live:
+            if isinstance(node, Map) and node.function == "mix" and node.site:
+                raise refusal(node.site, "it draws random numbers")
+        for node in live:
+            try:
+                self._add(node)
+            except RuleError as problem:
+                raise refusal(node.site or Site("the model"), problem) from None
+
+    def _add(self, node: Node) -> None:
+        if isinstance(node, Loop) and not node.scan:
+            self._while(node.parts())
+        elif isinstance(node, Host):
             for value, result in zip(node.outputs, self._host(node), strict=True):
                 shape = [-1] if value.kind is Kind.OFFSETS else self._sizes(value.dims)
                 self.known[value] = result.shaped(*shape)
@@ -63,6 +83,28 @@ class Translation:
         else:  # Any outputs before its last are only for its gradient.
             inputs = [self[x] for x in node.inputs]
             self.known[node.output] = _translated(node, inputs, self._sizes(node.output.dims))
+
+    def _while(self, loop: LoopParts) -> None:
+        """A branch is one too. Its first carry says whether it goes on."""
+        builder, dtypes = current.get(), [carry.arg.dtype for carry in loop.carries]
+        initials, args, results, finals = zip(*loop.carries, strict=True)
+        with builder.subgraph() as nodes:
+            step, going, *given = map(builder.fresh, ["int64", "bool", *dtypes])
+            self.known.update(zip([loop.step, *args], [step, *given], strict=True))
+            self.add(loop.nodes, results)
+            made = [self[results[0]].to("bool"), *map(self.__getitem__, results)]
+            made = [op("Identity", x, doc_string=f"result {k}") for k, x in enumerate(made)]
+        inputs, outputs = (
+            [
+                helper.make_tensor_value_info(x.name, code_of(x.dtype), [] if k < scalars else None)
+                for k, x in enumerate(tensors)
+            ]
+            for tensors, scalars in (([step, going, *given], 2), (made, 1))
+        )
+        nodes, _ = needed(nodes, (x.name for x in made))
+        body = helper.make_graph(nodes, "body", inputs, outputs)
+        start = [integer(END), self[initials[0]].to("bool"), *map(self.__getitem__, initials)]
+        self.known.update(zip(finals, ops("Loop", start, dtypes, body=body), strict=True))
 
     def _sizes(self, dims: Iterable[Dim]) -> list[Operand]:
         return [dim if isinstance(dim, int) else self[dim] for dim in dims]
@@ -80,6 +122,8 @@ class Translation:
         function = node.function
         inputs = [self[x].flat() if x.dims else self[x] for x in node.inputs]
         name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
+        if function is int and not inputs:
+            return [integer(0)]
         if function is np.ndarray.item:
             return [inputs[0].to("int64")]
         if name in HOST:
@@ -90,6 +134,10 @@ class Translation:
         if name == "headrace.core.primitives.windows._flat":
             return [constant(function(*node.options), node.output.dtype)]
         raise RuleError("part of it runs as Python code")
+
+
+def refusal(site: Site, problem: object) -> ProgramError:
+    return site.error(f"it cannot be exported to ONNX, since {problem}")
 
 
 def _translated(node: Node, inputs: list[Tensor], sizes: list[Operand]) -> Tensor:

@@ -1,5 +1,7 @@
 """ONNX files in onnxruntime, against the executor."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,14 +9,22 @@ import pytest
 
 import headrace as hr
 from headrace import layers
-from headrace.core.ops.registry import OPS
 
 from support import checking
 from support.op_cases import CASES
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
-REFUSED = set()
+# fmt: off
+REFUSED = {
+    "recurrent", "create_array", "lod_array_length", "write_to_array",
+    "read_from_array", "lod_rank_table", "reorder_lod_tensor_by_rank", "max_sequence_len",
+    "shrink_rnn_memory", "lod_tensor_to_array", "array_to_lod_tensor",
+    "uniform_random", "gaussian_random", "truncated_gaussian_random", "sample_classes",
+    "merge_states", "squared_norms",
+}
+# fmt: on
+EXPORTABLE = [case for case in CASES if case.op != "backward"]  # An export drops gradients.
 
 
 def converted(folder, outputs, feed):
@@ -35,29 +45,26 @@ def converted(folder, outputs, feed):
 
 
 def assert_same(run, outputs, feed):
-    fetched = hr.Executor().run(feed=feed, fetch_list=outputs, return_numpy=False)
+    program = hr.default_main_program().clone(for_test=True)
+    fetched = hr.Executor().run(program, feed, [x.name for x in outputs], return_numpy=False)
     expected = [array for x in fetched for array in (x.data, *x.levels)]
     for found, wanted in zip(run(feed), expected, strict=True):
         np.testing.assert_allclose(found, wanted, 2e-5, 2e-6, strict=True)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", EXPORTABLE, ids=str)
 def test_every_op_gives_the_executors_values_or_is_refused_by_name(case, tmp_path):
     build, _, *inputs = case._arguments
     feed = {f"input{k}": checking._fed(x, "float32") for k, x in enumerate(inputs)}
     built = build(*map(checking._layer, feed, feed.values(), inputs))
     outputs = list(dict.fromkeys(checking._listed(built)))
     hr.Executor().run(hr.default_startup_program())
-    try:
-        run = converted(tmp_path, outputs, feed)
-    except hr.ProgramError as error:
-        refusal = str(error)
+    if case.op in REFUSED:
+        with pytest.raises(hr.ProgramError, match="cannot be exported to ONNX") as refusal:
+            converted(tmp_path, outputs, feed)
+        assert str(refusal.value).partition("(")[0] in REFUSED
     else:
-        assert_same(run, outputs, feed)
-        return
-    print("REFUSED", case.op, refusal.split("\n")[0])
-    assert "cannot be exported to ONNX" in refusal
-    assert refusal.partition("(")[0] in OPS
+        assert_same(converted(tmp_path, outputs, feed), outputs, feed)
 
 
 def click_model():
@@ -88,6 +95,19 @@ def test_an_id_outside_the_table_fails_and_does_not_wrap_round(tmp_path, bad):
     p, feed = click_model()
     with pytest.raises(Exception, match="each id must be within its range"):
         converted(tmp_path, [p], feed())(feed([1, bad]))
+
+
+def test_only_the_branch_that_is_taken_is_computed(tmp_path):
+    ids, x = layers.data("ids", [1], dtype="int64", lod_level=1), layers.data("x", [2])
+    rows = partial(layers.embedding, size=[4, 2], param_attr="table")
+    small = layers.reduce_max(ids) < 4
+    chosen = layers.cond(small, lambda: rows(ids), lambda: -rows(ids // 100))
+    outputs = [chosen, layers.sequence_pool(chosen, "sum") + x]
+    hr.Executor().run(hr.default_startup_program())
+    feeds = [hr.DataFeeder([ids, x]).feed([([1, k], [1, 2]), ([], [3, 4])]) for k in (3, 200)]
+    run = converted(tmp_path, outputs, feeds[0])
+    for feed in feeds:
+        assert_same(run, outputs, feed)
 
 
 def test_a_loop_is_refused_by_name_and_leaves_no_file(tmp_path):
