@@ -185,4 +185,4 @@ def _chosen(
         return [block.var(x) if isinstance(x, str) else x for x in listed]
     borrowed = {name for op in block.ops if op.type == "recv" for name in op.output("Out")}
     kept = [x for x in block.vars.values() if x.persistable or x.name in borrowed]
-    return list(filter(predicate, kept))
+    return [x for x in kept if predicate is None or predicate(x)]
