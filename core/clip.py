@@ -10,6 +10,14 @@ from headrace.core.ir.program import Block, Program
 from headrace.core.ir.variable import GradientRule, Parameter, Variable
 from headrace.core.settings import check_kind, check_positive
 
+__all__ = [
+    "GradientClipBase",
+    "GradientClipByGlobalNorm",
+    "GradientClipByNorm",
+    "GradientClipByValue",
+    "set_gradient_clip",
+]
+
 Choice = Callable[[Parameter], bool]
 
 

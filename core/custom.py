@@ -18,6 +18,8 @@ from headrace.core.layers.helper import current_block, temporary
 from headrace.core.ops import registry
 from headrace.core.primitives import basic
 
+__all__ = ["launch", "numpy", "op", "ops"]
+
 _DEFINED: dict[str, Callable[..., Value]] = {}
 
 

@@ -10,6 +10,25 @@ from numpy.typing import ArrayLike
 from headrace.core.errors import ProgramError
 from headrace.core.ir.variable import Variable
 
+__all__ = [
+    "MSRA",
+    "Bilinear",
+    "BilinearInitializer",
+    "Constant",
+    "ConstantInitializer",
+    "Initializer",
+    "MSRAInitializer",
+    "Normal",
+    "NormalInitializer",
+    "NumpyArrayInitializer",
+    "TruncatedNormal",
+    "TruncatedNormalInitializer",
+    "Uniform",
+    "UniformInitializer",
+    "Xavier",
+    "XavierInitializer",
+]
+
 
 class Initializer:
     def __call__(self, variable: Variable) -> None:

@@ -9,6 +9,14 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import variable
 from headrace.core.param_attr import ParamAttrLike
 
+__all__ = [
+    "glu",
+    "img_conv_group",
+    "scaled_dot_product_attention",
+    "sequence_conv_pool",
+    "simple_img_conv_pool",
+]
+
 
 def sequence_conv_pool(
     input: Variable,

@@ -3,6 +3,14 @@
 from headrace.core.ir.variable import GradientRule
 from headrace.core.settings import check_not_negative
 
+__all__ = [
+    "L1Decay",
+    "L1DecayRegularizer",
+    "L2Decay",
+    "L2DecayRegularizer",
+    "WeightDecayRegularizer",
+]
+
 
 class WeightDecayRegularizer(GradientRule):
     def __init__(self, op_type: str, coeff: float) -> None:

@@ -23,7 +23,6 @@ from headrace.core.job import (
 )
 from headrace.deploy import deploy_commands
 from headrace.deploy.admin_cli import AsJson, JobDir, admin
-from headrace.deploy.planning import plan
 from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
 
 app = typer.Typer(
@@ -33,7 +32,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(admin, name="admin")
-app.command(context_settings={"ignore_unknown_options": True})(plan)
 
 
 class Mode(StrEnum):
@@ -163,6 +161,24 @@ def launch(
 
 
 app.add_typer(deploy_commands.commands(launch), name="deploy")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def plan(
+    script: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="It runs until it makes a Trainer.")
+    ],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
+    pservers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS, help="In all.")] = 1,
+    trainers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS, help="In all.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show the placement, each server's memory and the bytes of a step, without starting a job."""
+    from headrace.deploy import tables
+    from headrace.deploy.planning import estimate, program_of
+
+    answer = estimate(program_of(script, args or []), pservers, trainers)
+    print(json.dumps(answer) if as_json else tables.plan(answer))
 
 
 @app.command()

@@ -1,43 +1,23 @@
 """`headrace plan`: what a launch would put where, with nothing started and no weight made."""
 
-import json
 import math
 import os
 import runpy
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from headrace.core.errors import JobError
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
-from headrace.core.job import MOST_TRAINERS, ROLE
+from headrace.core.job import ROLE
 from headrace.core.transpiler.plan import Plan, place
 from headrace.core.transpiler.server_side import server_program
 from headrace.core.transpiler.trainer_side import sent_gradients
-from headrace.deploy.admin_cli import AsJson
 from headrace.trainer.task import PLANNER, Planned
 
 _ID_BYTES = 8
-
-
-def plan(
-    script: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, help="It runs until it makes a Trainer.")
-    ],
-    args: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
-    pservers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS, help="In all.")] = 1,
-    trainers: Annotated[int, typer.Option(min=1, max=MOST_TRAINERS, help="In all.")] = 1,
-    as_json: AsJson = False,
-) -> None:
-    """Show the placement, each server's memory and the bytes of a step, without starting a job."""
-    from headrace.deploy import tables
-
-    answer = estimate(_program_of(script, args or []), pservers, trainers)
-    print(json.dumps(answer) if as_json else tables.plan(answer))
 
 
 def estimate(program: Program, servers: int, trainers: int) -> dict[str, Any]:
@@ -78,7 +58,7 @@ def _bytes(variable: Variable) -> int:
     return math.prod(variable.shape or ()) * variable.dtype.itemsize
 
 
-def _program_of(script: Path, args: list[str]) -> Program:
+def program_of(script: Path, args: list[str]) -> Program:
     os.environ[ROLE] = PLANNER
     sys.argv, sys.path[0] = [str(script), *args], str(script.resolve().parent)
     try:

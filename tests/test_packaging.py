@@ -6,6 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["core", "deploy", "proto", "pserver", "trainer"]
 
@@ -31,8 +33,15 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
     assert held == {f"headrace/{path.as_posix()}" for path in sources if path.suffix in suffixes}
 
 
-def test_importing_loads_nothing_heavy(tmp_path):
-    command = [sys.executable, "-c", "import sys, headrace; print(*sys.modules)"]
+@pytest.mark.parametrize(
+    ("code", "unneeded"),
+    [
+        ("import headrace.deploy.cli", {"headrace.core.ops", "cryptography"}),
+        ("from headrace import Trainer, io, layers, load", set()),
+    ],
+)
+def test_importing_loads_nothing_heavy(tmp_path, code, unneeded):
+    command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
     loaded = subprocess.check_output(command, cwd=tmp_path, text=True).split()
     assert "headrace" in loaded
-    assert not {"grpc", "numba", "scipy", "cupy", "pyarrow"}.intersection(loaded)
+    assert not {"grpc", "numba", "scipy", "cupy", "pyarrow", "onnx", *unneeded}.intersection(loaded)

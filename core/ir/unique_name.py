@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+__all__ = ["generate", "guard"]
+
 _counts: Counter[str] = Counter()
 _prefix = ""
 

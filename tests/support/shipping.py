@@ -3,6 +3,8 @@
 import headrace as hr
 from headrace import layers, metrics
 from headrace.callbacks import Callback, EarlyStopping
+from headrace.core import executor
+from headrace.core.saving import saved
 
 from support import training_cases as cases
 
@@ -64,8 +66,8 @@ def interpret():
     """Kernels need no compiling, and every tensor is cut into several stretches."""
     from support.interpreted import backend
 
-    hr.core.executor.backend_for = lambda place: backend()
-    hr.core.saving.saved.STRETCH_BYTES = 48
+    executor.backend_for = lambda place: backend()
+    saved.STRETCH_BYTES = 48
 
 
 def launched_script(folder, pause):

@@ -1,8 +1,6 @@
 """Validation, callbacks, predictions and exports: alone, after a crash, and under a launch."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow.parquet
@@ -144,6 +142,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long
 def test_a_launch_that_loses_a_trainer_ships_what_one_process_does(interpreted, tmp_path):
     alone, launched = tmp_path / "alone", tmp_path / "launched"
     [expected] = run(tmp_path, SCRIPT.replace("jobs.pause", "str"), alone).results()
@@ -166,9 +165,3 @@ def test_a_launch_that_loses_a_trainer_ships_what_one_process_does(interpreted, 
     for key in ("early", "final"):
         np.testing.assert_allclose(first[key], expected[key], 1e-4)
         np.testing.assert_allclose(hr.load(launched / key).predict(HELD_OUT), first[key], 1e-5)
-
-
-def test_importing_headrace_loads_no_heavy_library():
-    code = "import sys, headrace; print(*{m.partition('.')[0] for m in sys.modules})"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"grpc", "numba", "onnx", "pyarrow"}.intersection(loaded)

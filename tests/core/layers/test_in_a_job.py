@@ -12,11 +12,12 @@ SCRIPT = """
     import numpy as np
     import headrace as hr
     from headrace import layers as L
+    from headrace.core import executor
     from headrace.trainer.client import Client
     from support.jobs import report
     from support.interpreted import backend
 
-    hr.core.executor.backend_for = lambda place: backend()
+    executor.backend_for = lambda place: backend()
     pulled, pull = [], Client.pull
     Client.pull = lambda self, wanted: pulled.extend(wanted) or pull(self, wanted)
 

@@ -1,0 +1,57 @@
+# The public names. `__init__.py` reads this file, and imports each of them on first use.
+
+from . import backward as backward
+from . import callbacks as callbacks
+from . import clip as clip
+from . import custom as custom
+from . import data as data
+from . import initializer as initializer
+from . import io as io
+from . import layers as layers
+from . import metrics as metrics
+from . import nets as nets
+from . import optimizer as optimizer
+from . import param_attr as param_attr
+from . import regularizer as regularizer
+from . import unique_name as unique_name
+from .core.backends import CPUPlace as CPUPlace
+from .core.backends import CUDAPlace as CUDAPlace
+from .core.backends.base import DeviceError as DeviceError
+from .core.backward import append_backward as append_backward
+from .core.backward import gradients as gradients
+from .core.errors import CheckpointError as CheckpointError
+from .core.errors import JobError as JobError
+from .core.errors import ProgramError as ProgramError
+from .core.feeding import DataFeeder as DataFeeder
+from .core.inputs import embedding as embedding
+from .core.inputs import one_hot as one_hot
+from .core.ir.attributes import AttrType as AttrType
+from .core.ir.defaults import default_main_program as default_main_program
+from .core.ir.defaults import default_startup_program as default_startup_program
+from .core.ir.defaults import name_scope as name_scope
+from .core.ir.defaults import program_guard as program_guard
+from .core.ir.operator import Operator as Operator
+from .core.ir.program import Block as Block
+from .core.ir.program import Program as Program
+from .core.ir.variable import Parameter as Parameter
+from .core.ir.variable import Variable as Variable
+from .core.ir.variable import VarType as VarType
+from .core.param_attr import ParamAttr as ParamAttr
+from .core.parameters import Parameters as Parameters
+from .core.saving.saved import ModelFileError as ModelFileError
+from .core.scope import Scope as Scope
+from .core.scope import global_scope as global_scope
+from .core.scope import scope_guard as scope_guard
+from .core.tensors import LoDTensor as LoDTensor
+from .core.tensors import SelectedRows as SelectedRows
+from .core.tensors import create_lod_tensor as create_lod_tensor
+from .core.transpiler.api import DistributeTranspiler as DistributeTranspiler
+from .core.transpiler.api import DistributeTranspilerConfig as DistributeTranspilerConfig
+from .deploy.admin import Admin as Admin
+from .deploy.executor import Executor as Executor
+from .trainer.batches import load_batch as load_batch
+from .trainer.model import Model as Model
+from .trainer.model import load as load
+from .trainer.trainer import Trainer as Trainer
+
+__version__: str

@@ -1,0 +1,3 @@
+"""Gradient clipping."""
+
+from headrace.core.clip import *  # noqa: F403

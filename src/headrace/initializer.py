@@ -1,0 +1,3 @@
+"""Initializers."""
+
+from headrace.core.initializer import *  # noqa: F403

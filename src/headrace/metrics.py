@@ -1,0 +1,3 @@
+"""Metrics for `Trainer.evaluate` and `fit`."""
+
+from headrace.trainer.metrics import *  # noqa: F403

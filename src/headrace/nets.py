@@ -1,0 +1,3 @@
+"""Common combinations of layers."""
+
+from headrace.core.nets import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Optimizers."""
+
+from headrace.core.optimizer import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Automatic names, such as fc_0.w_0."""
+
+from headrace.core.ir.unique_name import *  # noqa: F403
