@@ -34,6 +34,17 @@ def fit_and_evaluate():
         return [entry["loss"] for entry in history], scores, dict(trainer.parameters)
 
 
+def losses_of_other_kinds():
+    """What fit and evaluate report for a sum, a mean over tokens, and a loss with a counter."""
+    found = []
+    for model in (cases.total, cases.token_mean, cases.counting):
+        trainer, _ = start(model)
+        with trainer:
+            found += [entry["loss"] for entry in trainer.fit(samples(17), batch_size=8)]
+            found += [trainer.evaluate(samples(9, seed=1))["loss"] for _ in range(2)]
+    return found
+
+
 def unequal_numbers_of_batches():
     """Only trainer 0 has data for the last two steps."""
     trainer, feed = start(cases.mean)

@@ -24,7 +24,13 @@ SAME_WEIGHTS = [
 ]
 BAD_BATCHES = ["bad_batches", "bad_batches_with_state", "bad_batches_with_a_joint_loss"]
 SCENARIOS = {
-    2: ["memory_for_a_large_table", "fit_and_evaluate", *SAME_WEIGHTS, *BAD_BATCHES],
+    2: [
+        "memory_for_a_large_table",
+        "fit_and_evaluate",
+        "losses_of_other_kinds",
+        *SAME_WEIGHTS,
+        *BAD_BATCHES,
+    ],
     3: ["fit_and_evaluate"],
 }
 
@@ -50,6 +56,12 @@ def test_fit_and_evaluate_count_each_sample_once_on_every_rank(launched, trainer
     assert results[0][1] == pytest.approx(scores, 1e-5)
     assert results[0][1]["accuracy"] == scores["accuracy"]
     assert_same_parameters(results[0][2], parameters)
+
+
+def test_sums_token_means_and_losses_with_a_counter_are_reported_as_alone(launched):
+    alone = scenarios.losses_of_other_kinds()
+    assert alone[1::3] == alone[2::3]  # Evaluating leaves the counter as it is.
+    assert launched("losses_of_other_kinds") == [pytest.approx(alone, 1e-5)] * 2
 
 
 @pytest.mark.parametrize("name", SAME_WEIGHTS)
