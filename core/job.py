@@ -64,6 +64,21 @@ class JobFolder:
     def has_run(self) -> bool:
         return (self.path / "job.json").exists()
 
+    @property
+    def is_supervised(self) -> bool:
+        """A launcher that was killed cannot say that it has gone."""
+        return (self.path / "running").exists()
+
+    @contextmanager
+    def supervised(self) -> Iterator[None]:
+        """For the launcher, which forgets the servers when it ends."""
+        (self.path / "running").touch()
+        try:
+            yield
+        finally:
+            (self.path / "running").unlink(missing_ok=True)
+            self.forget_servers()
+
     def control(self) -> Control:
         try:
             return Control(**json.loads((self.path / "job.json").read_text()))

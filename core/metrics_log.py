@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from headrace.core.checkpoint.journal import Journal, merge_weights
 from headrace.core.files import write_whole
 from headrace.core.notices import say
 from headrace.proto.events_pb2 import Event
-from headrace.proto.journal_pb2 import Call, Share
+from headrace.proto.journal_pb2 import Record, Share
 
 Line = dict[str, Any]
 _LINE_SECONDS, _SPEED_SECONDS = 1.0, 5.0
@@ -41,7 +41,8 @@ class MetricsLog:
         self._marks = deque([(time.monotonic(), 0)], maxlen=1000)  # Times, and samples until then.
         self._unwritten: deque[Line] = deque()
         self._writing, self._closed = threading.Lock(), threading.Event()
-        for line in self._files.roll_back(journal):
+        self._scored = {_key(x) for record in journal.message.records for x in _evaluations(record)}
+        for line in self._files.roll_back(journal.step, self._scored):
             self._remember(line)
         journal.watcher = self
         threading.Thread(target=self._keep_writing, daemon=True).start()
@@ -79,12 +80,12 @@ class MetricsLog:
         if late or self._steps >= taken * _STEPS_PER_LINE:
             self.end_line()
 
-    def noted(self, call: Call, note: str, finished: bool) -> None:
+    def noted(self, record: Record) -> None:
         self.end_line()
-        if finished and call.name == "evaluate":
-            scores = {name: _finite(score) for name, score in json.loads(note).items()}
-            line = {"step": self._journal.step, "call": call.number, "scores": scores}
-            self._unwritten.append(line | {"time": time.time()})
+        for line in _evaluations(record):
+            if _key(line) not in self._scored:
+                self._scored.add(_key(line))
+                self._unwritten.append(line | {"time": time.time()})
 
     def end_line(self) -> None:
         """No line may span a checkpoint. As with the two above, no step may run meanwhile."""
@@ -139,12 +140,11 @@ class _Files:
         self._board: Board | None = None
         self._first_step, self._warned = 0, False
 
-    def roll_back(self, journal: Journal) -> list[Line]:
+    def roll_back(self, step: int, scored: Container[tuple[int, int]]) -> list[Line]:
         """Drop what the job is about to do again. Returns the lines of the steps that stay."""
-        self._first_step = journal.step + 1
-        done = {record.call.number for record in journal.message.records if record.finished}
-        self._keep(self._scores, lambda line: line.get("call") in done)
-        return self._keep(self._steps, lambda line: line["step"] <= journal.step)
+        self._first_step = step + 1
+        self._keep(self._scores, lambda line: _key(line) in scored)
+        return self._keep(self._steps, lambda line: line["step"] <= step)
 
     def append(self, lines: list[Line]) -> None:
         try:
@@ -171,6 +171,22 @@ class _Files:
         if not self._warned:
             self._warned = True
             say(f"WARNING: the metrics log will have a gap: {error}")
+
+
+def _evaluations(record: Record) -> Iterator[Line]:
+    """The result of `evaluate`, or what `fit` has added to its history at each pause."""
+    if record.note and record.call.name in ("evaluate", "fit"):
+        note = json.loads(record.note)
+        for entry in note.get("history", ()) if record.call.name == "fit" else [note]:
+            own = ("epoch", "step", "loss") if record.call.name == "fit" else ()
+            numbers = {k: x for k, x in entry.items() if isinstance(x, int | float)}
+            if scores := {k: _finite(x) for k, x in numbers.items() if k not in own}:
+                step = int(numbers.get("step", record.step)) if own else record.step
+                yield {"step": step, "call": record.call.number, "scores": scores}
+
+
+def _key(line: Line) -> tuple[int, int]:
+    return line.get("call", -1), line["step"]
 
 
 def _event(line: Line) -> Event:

@@ -74,6 +74,10 @@ class Admin:
                 matrix[np.asarray(part.places), columns] = data
         return values, first.step
 
+    def may_be_running(self) -> bool:
+        """False once the launcher has ended. Until then a silent job is starting, or restarting."""
+        return not self._folder or self._folder.is_supervised
+
     def _ask(self, query: Query, /, *args: Any, **options: Any) -> Any:
         from headrace.pserver.queries import from_value
 
@@ -102,16 +106,24 @@ class Admin:
             yield stub
 
     def _find_server(self) -> str:
-        assert self._folder is not None
-        if endpoint := self._folder.endpoint(0, self._folder.control().generation):
+        folder = self._folder
+        assert folder is not None
+        if not folder.is_supervised:
+            if folder.models() and not folder.has_run:
+                raise JobError(
+                    f"the job in {folder.path} has no server to ask, since it trains alone; "
+                    "start it with `headrace launch`, or read its metrics.jsonl"
+                )
+            folder.control()  # It raises for a folder that is no job's.
+        if folder.has_run and (endpoint := folder.endpoint(0, folder.control().generation)):
             return endpoint
-        raise PeerLost(
-            f"the job in {self._folder.path} is not running: it has ended, or is still starting"
-        )
+        state = "is starting, and has no server yet" if folder.is_supervised else "has ended"
+        raise PeerLost(f"the job in {folder.path} {state}")
 
     def _credentials(self) -> Credentials:
         if self._token_file:
-            return Credentials(self._token_file)
+            beside = JobFolder(self._token_file.parent)
+            return Credentials(self._token_file, beside.control().tls if beside.has_run else None)
         return self._folder.credentials if self._folder else own_credentials()
 
 

@@ -103,9 +103,10 @@ def top(
 
 def _rows(text: str) -> Iterator[int]:
     for part in text.split(","):
-        if not (found := re.fullmatch(r"\s*(-?\d+)(?::(\d+))?\s*", part)):
+        found = re.fullmatch(r"\s*(-?\d+)(?::(\d+))?\s*", part)
+        if not (found and (rows := range(int(found[1]), int(found[2] or int(found[1]) + 1)))):
             raise ValueError(f"--rows takes numbers and ranges, as in 3,5,10:20, not {part!r}")
-        yield from range(int(found[1]), int(found[2] or int(found[1]) + 1))
+        yield from rows
 
 
 def _plain(values: Any) -> Any:

@@ -45,7 +45,7 @@ def _lead(settings: Settings, host: Host, stack: ExitStack) -> int:
     folder.log_file("launcher", 0).parent.mkdir(exist_ok=True)
     notices.logs.append(folder.log_file("launcher", 0))
     settings.credentials.create()
-    stack.callback(folder.forget_servers)
+    stack.enter_context(folder.supervised())
     stack.enter_context(watched(settings))
     if settings.nodes > 1 and settings.master:
         handlers = [rpc.service(LAUNCHERS, {"Report": roll.report})]

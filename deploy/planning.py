@@ -4,6 +4,7 @@ import math
 import os
 import runpy
 import sys
+import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from headrace.core.errors import JobError
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
-from headrace.core.job import ROLE
+from headrace.core.job import RANK, ROLE
 from headrace.core.transpiler.plan import Plan, place
 from headrace.core.transpiler.server_side import server_program
 from headrace.core.transpiler.trainer_side import sent_gradients
@@ -59,7 +60,7 @@ def _bytes(variable: Variable) -> int:
 
 
 def program_of(script: Path, args: list[str]) -> Program:
-    os.environ[ROLE] = PLANNER
+    os.environ.update({ROLE: PLANNER, RANK: "0"})
     sys.argv, sys.path[0] = [str(script), *args], str(script.resolve().parent)
     try:
         with redirect_stdout(sys.stderr):
@@ -69,4 +70,7 @@ def program_of(script: Path, args: list[str]) -> Program:
     except SystemExit as ending:
         if ending.code:
             raise
+    except Exception:
+        traceback.print_exc()
+        raise JobError(f"{script} failed before it made a Trainer") from None
     raise JobError(f"{script} ended without making a Trainer, so there is nothing to place")

@@ -10,7 +10,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -82,7 +83,8 @@ def serving_metrics(job: Admin, host: str, port: int, credentials: Credentials) 
     registry = CollectorRegistry()
     registry.register(_Status(job))
     [(header, expected)] = transport.metadata(credentials)
-    address = host if is_numeric(host) else "::"  # As the servers do.
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    address = host if is_numeric(host) else everywhere  # As the servers do.
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -105,7 +107,8 @@ def serving_metrics(job: Admin, host: str, port: int, credentials: Credentials) 
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-    class Listener(ThreadingHTTPServer):
+    class Listener(ThreadingTCPServer):
+        allow_reuse_address = daemon_threads = True
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
 
     try:
@@ -120,7 +123,7 @@ def serving_metrics(job: Admin, host: str, port: int, credentials: Credentials) 
         listener.socket = context.wrap_socket(listener.socket, True, do_handshake_on_connect=False)
     threading.Thread(target=listener.serve_forever, daemon=True).start()
     scheme = "https" if credentials.tls else "http"
-    say(f"metrics are at {scheme}://{joined(host, listener.server_port)}/metrics")
+    say(f"metrics are at {scheme}://{joined(host, listener.server_address[1])}/metrics")
     with listener:
         try:
             yield

@@ -14,7 +14,7 @@ from headrace.deploy import tables
 from headrace.deploy.admin import Admin
 
 _REDRAW_SECONDS = 1.0
-_RESTART_SECONDS = 60  # How long it waits for a job that has gone silent while it was training.
+_RESTART_SECONDS = 60  # How long it waits for a job that has gone silent.
 _HEIGHT, _MARGIN = 10, 11
 _BRAILLE = 0x2800
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot of one character.
@@ -22,7 +22,7 @@ _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot o
 
 def watch(job: Admin, once: bool) -> None:
     console = Console()
-    state, view = _look(job, console.width)
+    view = _look(job, console.width)
     if once or not console.is_terminal:
         print(view)
         return
@@ -31,10 +31,10 @@ def watch(job: Admin, once: bool) -> None:
         while True:
             time.sleep(_REDRAW_SECONDS)
             try:
-                state, view = _look(job, console.width)
+                view = _look(job, console.width)
                 heard, news = time.monotonic(), ""
             except PeerLost as silence:
-                if state in ("finished", "stopping") or time.monotonic() - heard > _RESTART_SECONDS:
+                if time.monotonic() - heard > (_RESTART_SECONDS if job.may_be_running() else 0):
                     return
                 news = f"\n{silence}"
             live.update(_line_by_line(view + news))
@@ -63,11 +63,11 @@ def curve(losses: list[dict[str, Any]], width: int) -> str:
     return "\n".join([*lines, " " * _MARGIN + first + last.rjust(columns // 2 - len(first))])
 
 
-def _look(job: Admin, width: int) -> tuple[str, str]:
+def _look(job: Admin, width: int) -> str:
     status = job.status()
     losses = [] if status["model"] is None else job.losses()
     summary, processes = tables.summary(status), tables.processes(status)
-    return status["state"], f"{summary}\n\n{curve(losses, width)}\n\n{processes}"
+    return f"{summary}\n\n{curve(losses, width)}\n\n{processes}"
 
 
 def _line_by_line(view: str) -> Text:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar, get_args
 
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, struct_pb2
 from google.protobuf.descriptor import Descriptor, ServiceDescriptor
 from google.protobuf.message import Message
@@ -108,6 +109,8 @@ def _as_value(data: object, value: struct_pb2.Value) -> struct_pb2.Value:
     match data:
         case None:
             value.null_value = struct_pb2.NULL_VALUE
+        case np.generic() | np.ndarray():
+            _as_value(data.tolist(), value)
         case bool():
             value.bool_value = data
         case int() | float() if math.isfinite(data):

@@ -51,6 +51,7 @@ class Server:
         self.models: dict[int, Model] = {}  # Replaced and never changed, so readers need no lock.
         self.exited: set[int] = set()
         self.orders = read_orders(folder) if folder else Standing()
+        self._paused_at = time.monotonic()  # If the orders say that it is.
         self.monitor = Monitor(self)
         self.coordinator = Coordinator(self, folder) if folder and index == 0 else None
         self._folder = folder
@@ -73,12 +74,14 @@ class Server:
     def obey(self, orders: Standing) -> list[Model]:
         """They hold for the live models, which it returns, and for those that are yet to come."""
         with self._lock:
+            now = time.monotonic()
+            self._paused_at = self._paused_at if self.orders.paused else now
             self.orders = orders
             live = [model for model in self.models.values() if not model.retired]
             for model in sorted(live, key=lambda model: model.session.last_round):
                 model.session.shard.override.follow(orders, model.number)
                 if not orders.paused:
-                    model.session.release()
+                    model.session.release(now - self._paused_at)
         return live
 
     def start(self, endpoint: str, credentials: Credentials) -> str:

@@ -138,10 +138,10 @@ class Session:
         with self._changed:
             return self.rounds.hold(), self.shard.step + self._stepping
 
-    def release(self) -> None:
+    def release(self, held_seconds: float) -> None:
         """The time that it was held for is no stall."""
         with self._changed:
-            self.last_round = time.monotonic()
+            self.last_round = min(self.last_round + held_seconds, time.monotonic())
             self._finish(self.rounds.allow(None))
 
     @contextmanager

@@ -18,7 +18,9 @@ from headrace.core.checkpoint.writing import ShardWriter
 from headrace.core.executor import Feed, Pending
 from headrace.core.ir.program import Program
 from headrace.core.job import JobFolder
+from headrace.core.metrics_log import MetricsLog
 from headrace.core.notices import say
+from headrace.core.optimizer.rates import rate_in_force
 from headrace.core.primitives.remote import not_finite
 from headrace.core.transpiler.trainer_side import check_gradients, sent_gradients
 from headrace.proto import journal_pb2 as pb
@@ -37,12 +39,17 @@ class LocalGroup(Group):
         self._running: deque[tuple[Pending, Feed, int, pb.Share]] = deque()
         self._interrupts = Interrupts(self._save_now)
         self._keeper: Keeper | None = None
+        self._log: MetricsLog | None = None
         self._saving: Future[None] | None = None
         with ExitStack() as claim:
             self.start = self._choose_start(claim)
             self._journal = Journal(pb.Journal.FromString(self.start.past.SerializeToString()))
             self._notice = self._journal.tally.notice
             self._set_up()
+            if job_dir:
+                rate = partial(rate_in_force, task.scope)
+                self._log = MetricsLog(job_dir, 0, self._journal, rate)
+                claim.callback(self._log.close)
             self._claim = claim.pop_all()
 
     def begin(self, call: pb.Call) -> None:
@@ -159,6 +166,9 @@ class LocalGroup(Group):
 
     def _snapshot(self, keeper: Keeper, background: bool) -> Callable[[], None]:
         """Returns what completes the checkpoint."""
+        if self._log:
+            self._log.end_line()
+            self._log.write()
         serial, past = keeper.begin(), self._journal.message.SerializeToString()
         with keeper.discarding(serial):
             written = self._writer.snapshot(keeper.store.draft(serial), past, background)

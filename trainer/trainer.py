@@ -91,7 +91,10 @@ class Trainer:
         warm = None
         if init_from is not None:
             warm = WarmStart(as_path(init_from), _listed(skip), rename or {}, _listed(grow))
-        program, executor = training_program(loss, optimizer, seed), Executor(choose_place(device))
+        program = training_program(loss, optimizer, seed)
+        if os.environ.get(ROLE) == PLANNER:  # Before the device, which this host may lack.
+            raise Planned(program)
+        executor = Executor(choose_place(device))
         self._loss, self._seed = loss, seed
         self._task = Task(program, loss.name, executor, warm, checkpoint_seconds, keep_checkpoints)
         self._group = _join(self._task, None if job_dir is None else as_path(job_dir))
@@ -325,8 +328,6 @@ class Trainer:
 
 
 def _join(task: Task, job_dir: Path | None) -> Group:
-    if os.environ.get(ROLE) == PLANNER:
-        raise Planned(task.program)
     if os.environ.get(ROLE) != "trainer":
         return LocalGroup(task, job_dir)
     from headrace.trainer.launched import LaunchedGroup  # Local mode never imports gRPC.

@@ -23,7 +23,7 @@ class Watcher(Protocol):
 
     def stepped(self, shares: Mapping[int, pb.Share], skipped: bool) -> None: ...
 
-    def noted(self, call: pb.Call, note: str, finished: bool) -> None: ...
+    def noted(self, record: pb.Record) -> None: ...
 
 
 class Journal:
@@ -105,7 +105,7 @@ class Journal:
         record.tally.CopyFrom(_emptied(record.tally))
         self.entries += 1
         if self.watcher:
-            self.watcher.noted(call, note, finished)
+            self.watcher.noted(record)
 
     def add_assignment(self, call: pb.Call) -> None:
         """It is a call of its own, or part of one whose note must stay."""

@@ -155,8 +155,20 @@ class Method(Optimizer):
             check_not_negative("the learning rate", learning_rate)
         elif learning_rate.shape != (1,):
             raise ProgramError(f"the learning rate must be one number, not {learning_rate!r}")
-        self.learning_rate, self.lazy_mode = learning_rate, bool(lazy_mode)
+        self._learning_rate, self.lazy_mode = learning_rate, bool(lazy_mode)
         self._state, self._attrs = state, attrs
+
+    @property
+    def learning_rate(self) -> float | Variable:
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: object) -> None:
+        """It is built into the program, so a new one would silently change nothing."""
+        raise AttributeError(
+            "an optimizer's learning rate cannot be changed; give it a schedule, "
+            "or use `headrace admin set-lr` or `Admin.set_lr` on the running job"
+        )
 
     @property
     def methods(self) -> Sequence["Method"]:

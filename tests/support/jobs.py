@@ -82,15 +82,15 @@ class Job:
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "XDG_CONFIG_HOME": str(parent),  # Where processes started by hand keep their token.
         }
+        self.surroundings = {"cwd": self.folder, "env": os.environ | own | (env or {})}
         with (self.folder / "stdout").open("wb") as out, (self.folder / "stderr").open("wb") as err:
             self.launcher = subprocess.Popen(
                 [sys.executable, *map(str, [*(launch if trainers else ()), script, *args])],
-                cwd=self.folder,
-                env=os.environ | own | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
+                **self.surroundings,
             )
 
     def __enter__(self):
