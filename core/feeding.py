@@ -31,6 +31,7 @@ class DataFeeder:
         self.variables = [block.var(x) if isinstance(x, str) else x for x in feed_list]
 
     def feed(self, samples: Iterable[Sequence[Any]]) -> dict[str, LoDTensor]:
+        """A feed from samples, each a tuple in the order of the feed list."""
         samples = list(samples)
         for number, sample in enumerate(samples):
             if not hasattr(sample, "__len__") or len(sample) != len(self.variables):

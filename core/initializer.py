@@ -31,6 +31,8 @@ __all__ = [
 
 
 class Initializer:
+    """The base of all initializers."""
+
     def __call__(self, variable: Variable) -> None:
         raise NotImplementedError
 

@@ -92,6 +92,7 @@ def simple_img_conv_pool(
     act: str | None = None,
     use_cudnn: bool = True,
 ) -> Variable:
+    """`conv2d` and then `pool2d`."""
     geometry = filter_size, conv_stride, conv_padding, conv_dilation, conv_groups
     x = layers.conv2d(input, num_filters, *geometry, param_attr, bias_attr, act=act)
     return layers.pool2d(x, pool_size, pool_type, pool_stride, pool_padding, global_pooling)

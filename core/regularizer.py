@@ -13,6 +13,8 @@ __all__ = [
 
 
 class WeightDecayRegularizer(GradientRule):
+    """The base of all regularizers."""
+
     def __init__(self, op_type: str, coeff: float) -> None:
         check_not_negative("regularization_coeff", coeff)
         super().__init__(op_type, (float(coeff),))

@@ -82,6 +82,8 @@ class DeviceTensor(Stored):
 
 
 class Scope:
+    """The values of persistable variables, by name."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, Stored] = {}
 
@@ -93,11 +95,13 @@ _global = Scope()
 
 
 def global_scope() -> Scope:
+    """The scope that an executor uses unless it is given another."""
     return _global
 
 
 @contextmanager
 def scope_guard(scope: Scope) -> Iterator[None]:
+    """Makes `scope` the global scope within a `with` block."""
     global _global
     saved, _global = _global, scope
     try:

@@ -9,6 +9,8 @@ from headrace.core.errors import RuleError
 
 
 class AttrType(enum.Enum):
+    """The type of an op's attribute."""
+
     BOOL = "bool"
     INT = "int"
     FLOAT = "float"

@@ -9,10 +9,12 @@ _main = Program()
 
 
 def default_main_program() -> Program:
+    """The program that layers are added to."""
     return _main
 
 
 def default_startup_program() -> Program:
+    """The program that gives the parameters their first values."""
     return _main.startup
 
 

@@ -11,6 +11,7 @@ _prefix = ""
 
 
 def generate(stem: str) -> str:
+    """`stem` with the next number that it has not yet had."""
     _counts[stem] += 1
     return f"{_prefix}{stem}_{_counts[stem] - 1}"
 

@@ -22,6 +22,8 @@ DTYPES = ("float32", "float64", "int32", "int64", "bool")
 
 
 class VarType(enum.Enum):
+    """What a variable holds."""
+
     LOD_TENSOR = 0
     SELECTED_ROWS = 1  # Some rows of a matrix: a sparse gradient.
     LOD_TENSOR_ARRAY = 2

@@ -126,6 +126,7 @@ def scale(
     act: str | None = None,
     name: str | None = None,
 ) -> Variable:
+    """scale * x + bias, or scale * (x + bias) if not `bias_after_scale`."""
     if isinstance(scale, Variable):
         return activated(x * scale + bias if bias_after_scale else (x + bias) * scale, act)
     scaled = call("scale", x, scale=scale, bias=bias, bias_after_scale=bias_after_scale, name=name)
@@ -133,6 +134,7 @@ def scale(
 
 
 def sums(input: Sequence[Variable], out: Variable | None = None) -> Variable:
+    """The elementwise sum of a list of tensors."""
     return call("sum", list(input), out=out)
 
 
@@ -169,6 +171,7 @@ def matmul(
 
 
 def bmm(x: Variable, y: Variable, name: str | None = None) -> Variable:
+    """The product of each pair of matrices in two stacks."""
     return matmul(x, y, name=name)
 
 

@@ -72,10 +72,12 @@ def lod_tensor_to_array(x: Variable, table: Variable) -> Variable:
 
 
 def array_to_lod_tensor(x: Variable, table: Variable) -> Variable:
+    """The inverse of `lod_tensor_to_array`."""
     return call("array_to_lod_tensor", x, table)
 
 
 def reorder_lod_tensor_by_rank(x: Variable, rank_table: Variable) -> Variable:
+    """The rows of `x`, or its sequences if it has any, in the table's order."""
     return call("reorder_lod_tensor_by_rank", x, rank_table)
 
 

@@ -13,6 +13,7 @@ _FAR = 2**62  # Beyond either end of any axis.
 
 
 def slice(input: Variable, axes: Sequence[int], starts: Numbers, ends: Numbers) -> Variable:
+    """As Python slices a list: negative places count from the end, and any may lie beyond it."""
     if has_variables(starts) or has_variables(ends):
         return strided_slice(input, axes, starts, ends, [1] * len(axes))
     return call("slice", input, axes=axes, starts=starts, ends=ends)
@@ -50,6 +51,7 @@ def index_select(input: Variable, index: Variable, dim: int = 0) -> Variable:
 
 
 def gather_nd(input: Variable, index: Variable, name: str | None = None) -> Variable:
+    """The last axis of `index` holds places along the first axes of the input."""
     return call("gather_nd", input, index, name=name)
 
 

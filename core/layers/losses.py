@@ -34,6 +34,7 @@ def softmax_with_cross_entropy(
     *,
     sample_weight: Variable | None = None,
 ) -> Variable | tuple[Variable, Variable]:
+    """The cross entropy of softmax(logits), for each row."""
     op_type = "softmax_with_cross_entropy"
     loss, softmax = temporary(op_type), temporary(op_type)
     attrs = {"soft_label": soft_label, "ignore_index": ignore_index, "axis": axis}
@@ -53,6 +54,7 @@ def sigmoid_cross_entropy_with_logits(
     *,
     sample_weight: Variable | None = None,
 ) -> Variable:
+    """The log loss of sigmoid(x). `normalize` divides by the number of labels not ignored."""
     loss = call(
         "sigmoid_cross_entropy_with_logits",
         x,
@@ -80,6 +82,7 @@ def log_loss(
 def square_error_cost(
     input: Variable, label: Variable, *, sample_weight: Variable | None = None
 ) -> Variable:
+    """(input - label) squared, for each element."""
     loss = call("square_error_cost", input, label)
     return _weighted(loss, sample_weight)
 
@@ -87,6 +90,7 @@ def square_error_cost(
 def huber_loss(
     input: Variable, label: Variable, delta: float, *, sample_weight: Variable | None = None
 ) -> Variable:
+    """Half the squared error up to `delta`, and linear beyond, for each element."""
     loss = call("huber_loss", input, label, delta=delta)
     return _weighted(loss, sample_weight)
 
@@ -98,6 +102,7 @@ def bpr_loss(
     *,
     sample_weight: Variable | None = None,
 ) -> Variable:
+    """The mean, over the other classes, of -log sigmoid(the label's lead over that class)."""
     loss = call("bpr_loss", input, label, name=name)
     return _weighted(loss, sample_weight)
 

@@ -109,6 +109,7 @@ def instance_norm(
     bias_attr: ParamAttrLike = None,
     name: str | None = None,
 ) -> Variable:
+    """Normalises each channel of each sample by its own mean and variance."""
     channels, stem = _size("instance_norm", input, 1), name or unique_name.generate("instance_norm")
     affine = _affine(stem, input, channels, param_attr, bias_attr)
     return call("group_norm", input, *affine, groups=channels, epsilon=epsilon, name=stem)

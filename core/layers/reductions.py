@@ -37,6 +37,7 @@ reduce_all, reduce_any = map(_reduction, ("reduce_all", "reduce_any"))
 
 
 def mean(x: Variable, name: str | None = None) -> Variable:
+    """The mean of all elements."""
     return call("mean", x, name=name)
 
 

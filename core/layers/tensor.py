@@ -63,6 +63,7 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Parameter:
+    """A parameter of your own, to compute with as with any variable."""
     stem = unique_name.generate("create_parameter")
     return parameter(attr or name, stem, shape, dtype, default_initializer, is_bias)
 
