@@ -11,7 +11,9 @@ from headrace.core.settings import check_kind
 
 @dataclass
 class ParamAttr:
-    name: str | None = None  # Layers that give the same name share the parameter.
+    """How a layer's parameter is made and trained. Layers that give one name share it."""
+
+    name: str | None = None
     initializer: Initializer | None = None
     learning_rate: float = 1.0  # A factor on the optimizer's rate.
     regularizer: WeightDecayRegularizer | None = None  # In place of the optimizer's.

@@ -66,7 +66,7 @@ def members(kind, documented):
         if not name.startswith("_") and (inspect.isfunction(x) or isinstance(x, property)):
             if x.__doc__:
                 yield f"  - `{name}{signature(x)}`: {described(x)}"
-            elif not any(hasattr(base, name) for base in kind.__mro__[1:] if base in documented):
+            elif not any(hasattr(base, name) for base in kind.__mro__[1:]):
                 bare.append(f"`{name}{signature(x)}`")
     if bare:
         yield f"  - {', '.join(bare)}"

@@ -13,7 +13,7 @@ from headrace.core.tensors import LoDTensor
 from headrace.core.transpiler.trainer_side import leaving_state_alone
 from headrace.trainer import scoring
 from headrace.trainer.peers import Peers
-from headrace.trainer.samples import batches_of, check_positive, mapped
+from headrace.trainer.samples import Reading, check_positive
 
 
 class Model:
@@ -43,7 +43,9 @@ class Model:
         `transform` is the function that the training rows went through, if any. No code is saved.
         """
         check_positive(batch_size=batch_size)
-        data = batches_of(mapped(samples, self.mapping, transform), self.program, self.inputs)
+        if transform and not (self.mapping and self.mapping["transform"]):
+            raise ValueError("this model's training rows went through no transform")
+        data = Reading(self.mapping, transform).batches(samples, self.program, self.inputs)
         path = None if to is None else as_path(to)
         values = scoring.predict(self._run, data, batch_size, Peers(), path, keep)
         return scoring.as_returned(values, self.outputs, len(self.outputs) == 1)

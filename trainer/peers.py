@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 from headrace.core.errors import ProgramError
-from headrace.core.saving.saved import ModelFileError
 
 _MOST_BYTES = 64 << 20  # In one message.
-_ERRORS = [ProgramError, ModelFileError]
 
 
 class Peers:
@@ -28,10 +26,12 @@ class Peers:
             if error is self._shared:  # `work` has gathered too, and all have heard of it there.
                 raise
             own = error
-            outcome = bytes([1 + isinstance(error, ModelFileError)]) + str(error).encode()
+            outcome = f"{type(error).__name__} {error}".encode()
         outcomes = self._exchange(outcome)
         if failed := next((x for x in outcomes if x[0]), None):
-            self._shared = own or _ERRORS[failed[0] - 1](failed[1:].decode())
+            name, _, message = failed.decode().partition(" ")
+            kinds = {kind.__name__: kind for kind in ProgramError.__subclasses__()}
+            self._shared = own or kinds.get(name, ProgramError)(message)
             raise self._shared
         return [x[1:] for x in outcomes]
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,27 +17,46 @@ from headrace.trainer.batches import checksum
 from headrace.trainer.sources import Batch, Batches, Source
 
 
-def batches_of(samples: Any, program: Program, inputs: Sequence[str]) -> Batches:
-    """`samples` in any of the forms that users have, as feeds of the data layers `inputs`."""
-    block = program.global_block()
-    needed = list(map(block.var, inputs))
-    if isinstance(samples, Source):
-        return samples.bind(needed)
-    if isinstance(samples, str | os.PathLike):
-        raise TypeError(f"{samples!r} is no samples; to read a file, see headrace.data")
-    return Samples(samples, needed, [x for x in block.vars.values() if x.is_data])
+class Reading(NamedTuple):
+    """How raw rows become feeds: as those that the model was trained on did."""
 
+    mapping: Any = None
+    transform: Callable[..., Any] | None = None
 
-def mapped(samples: Any, mapping: Any, transform: Callable[..., Any] | None = None) -> Any:
-    """Raw rows, or their files, as the training data's mapping reads them. Tuples are feeds."""
-    if mapping is None or isinstance(samples, Source):
-        return samples
-    first = samples[0] if isinstance(samples, list | tuple) and samples else None
-    if isinstance(first, list | tuple):
-        return samples
-    from headrace.trainer.data.dataset import restore  # It loads pyarrow.
+    def of(self, samples: Any) -> "Reading":
+        """That of `samples`, if they have one of their own."""
+        return (
+            Reading(samples.mapping(), samples.transform) if isinstance(samples, Source) else self
+        )
 
-    return restore(mapping, samples, transform)
+    def batches(self, samples: Any, program: Program, inputs: Sequence[str]) -> Batches:
+        """`samples` in any of the forms that users have, as feeds of the data layers `inputs`."""
+        block = program.global_block()
+        needed = list(map(block.var, inputs))
+        if self._is_raw(samples, inputs):
+            from headrace.trainer.data.dataset import restore  # It loads pyarrow.
+
+            samples = restore(self.mapping, samples, self.transform)
+        if isinstance(samples, Source):
+            return samples.bind(needed)
+        if isinstance(samples, str | os.PathLike):
+            raise TypeError(f"{samples!r} is no samples; to read a file, see headrace.data")
+        return Samples(samples, needed, [x for x in block.vars.values() if x.is_data])
+
+    def _is_raw(self, samples: Any, inputs: Sequence[str]) -> bool:
+        """Tuples are feeds, and so are the data layers' columns if they cannot be raw ones."""
+        if self.mapping is None or isinstance(samples, Source):
+            return False
+        if hasattr(samples, "keys") and all(name in samples for name in inputs):
+            fields = filter(None, map(self.mapping["fields"].get, inputs))
+            raw = {column.casefold() for field in fields for column in field["columns"]}
+            if any(isinstance(samples[name], LoDTensor) for name in inputs):
+                return False
+            return bool(raw) and raw <= {str(name).casefold() for name in samples}
+        first = samples[0] if isinstance(samples, list | tuple) and samples else None
+        return not (
+            isinstance(first, list | tuple) or isinstance(samples, Iterator) or callable(samples)
+        )
 
 
 def check_positive(**counts: int) -> None:

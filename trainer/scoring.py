@@ -14,7 +14,7 @@ from headrace.core.backends.base import HostArray
 from headrace.core.errors import CheckpointError, ProgramError
 from headrace.core.executor import Feed
 from headrace.core.primitives.indices import lengths, offsets_of
-from headrace.core.saving.saved import replacing
+from headrace.core.saving.saved import blaming, replacing
 from headrace.core.tensors import LoDTensor
 from headrace.trainer.batches import from_bytes, to_bytes
 from headrace.trainer.metrics import Metric
@@ -80,7 +80,8 @@ def predict(
 
     def write() -> None:
         if peers.rank == 0:
-            data.write_predictions(to, [keep] if isinstance(keep, str) else keep, batches)
+            with blaming(to, "write"):
+                data.write_predictions(to, [keep] if isinstance(keep, str) else keep, batches)
         deque(batches, 0)
 
     peers.gather(write)

@@ -1,7 +1,7 @@
 """What `Trainer` needs of a data set, whether that is in memory or streams from files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Batches(ABC):
 
 class Source(ABC):
     """A data set that reads itself. `fit`, `evaluate` and `predict` take one as their samples."""
+
+    transform: Callable[..., Any] | None = None  # The part of its mapping that is code.
 
     @abstractmethod
     def bind(self, layers: Sequence[Variable]) -> Batches:

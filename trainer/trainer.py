@@ -41,7 +41,7 @@ from headrace.trainer.local import LocalGroup
 from headrace.trainer.metrics import Mean, Metric
 from headrace.trainer.metrics.base import Goal
 from headrace.trainer.peers import Peers
-from headrace.trainer.samples import batches_of, check_positive, mapped
+from headrace.trainer.samples import Reading, check_positive
 from headrace.trainer.sources import Batches, Source
 from headrace.trainer.start import WarmStart
 from headrace.trainer.task import PLANNER, Planned, Task, training_program
@@ -101,7 +101,7 @@ class Trainer:
         self._calls = Calls(self._group)
         self._open = weakref.finalize(self, _finalise, self._group)
         self._scorers: dict[tuple[object, ...], tuple[Inference, scoring.Run]] = {}
-        self._mapping: Any = None  # That of the last source that was fitted.
+        self._reading = Reading()  # That of the last source that was fitted.
         self.rank, self.world_size = self._group.rank, self._group.size
         self._peers = Peers(self.rank, self.world_size, self._group.joined)
 
@@ -159,7 +159,8 @@ class Trainer:
         self._check_open()
         check_positive(epochs=epochs, batch_size=batch_size)
         program = self._task.program
-        data = batches_of(samples, program, needed_inputs(program, [self._loss.name]))
+        reading = self._reading.of(samples)
+        data = reading.batches(samples, program, needed_inputs(program, [self._loss.name]))
         arguments = self._identity(data)
         arguments |= {"epochs": epochs, "batch_size": batch_size, "shuffle": bool(shuffle)}
         if pause_every is not None:
@@ -170,7 +171,9 @@ class Trainer:
         validate: Callable[[], dict[str, float]] = dict
         if validation is not None:
             chosen = self._metrics(metrics)
-            identity, validate = self._evaluation(validation, chosen, max(batch_size, _BATCH_SIZE))
+            identity, validate = self._evaluation(
+                validation, reading, chosen, max(batch_size, _BATCH_SIZE)
+            )
             arguments |= {f"validation {key}": value for key, value in identity.items()}
             goals |= {f"val_{name}": metric.goal for name, metric in chosen.items()}
         elif metrics:
@@ -183,7 +186,7 @@ class Trainer:
             if isinstance(callback, Callback):
                 callback.start(goals)
 
-        self._mapping = samples.mapping() if isinstance(samples, Source) else self._mapping
+        self._reading = reading
         return Fit(
             data=data,
             epochs=int(epochs),
@@ -206,7 +209,9 @@ class Trainer:
         """Each metric over `samples`, every one counted once. The default is the mean loss."""
         self._check_open()
         check_positive(batch_size=batch_size)
-        arguments, measure = self._evaluation(samples, self._metrics(metrics), batch_size)
+        arguments, measure = self._evaluation(
+            samples, self._reading, self._metrics(metrics), batch_size
+        )
         return dict(self._calls.look("evaluate", arguments, measure))
 
     def predict(
@@ -217,7 +222,6 @@ class Trainer:
         *,
         to: AnyPath | None = None,
         keep: Sequence[str] = (),
-        transform: Callable[..., Any] | None = None,
     ) -> Any:
         """An output for each sample, in their order and on every rank; for a list, a list.
 
@@ -228,7 +232,7 @@ class Trainer:
         check_positive(batch_size=batch_size)
         names = names_in(self._loss.block.program, outputs)
         model, run = self._scorer(names)
-        data = batches_of(mapped(samples, self._mapping, transform), model.program, model.inputs)
+        data = self._reading.batches(samples, model.program, model.inputs)
         path = None if to is None else as_path(to)
         file, values = None if path else self._calls.file(), dict[str, LoDTensor]()
 
@@ -242,15 +246,18 @@ class Trainer:
         found = scoring.recall(file) if file and not values else values
         return scoring.as_returned(found, names, isinstance(outputs, Variable | str))
 
-    def export(self, path: AnyPath, outputs: Outputs) -> None:
+    def export(self, path: AnyPath, outputs: Outputs, *, dataset: Source | None = None) -> None:
         """Write what computes `outputs`, with its weights, to a folder that `load` reads.
 
         Every rank calls it, and rank 0 writes it. It replaces an earlier export at one stroke.
+        It carries the fields of `dataset`, which by default is the last one that was fitted.
         """
         self._check_open()
+        if dataset is not None and not isinstance(dataset, Source):
+            raise TypeError(f"dataset must be a data.Dataset, not {type(dataset).__name__}")
         model, folder = self._inference(outputs), as_path(path)
         tensors = stored(model.weights, self._loss.block.program, self._task, self._group)
-        write = partial(write_model, folder, model, tensors, self._mapping)
+        write = partial(write_model, folder, model, tensors, self._reading.of(dataset).mapping)
         arguments: dict[str, object] = {"of": ", ".join(model.outputs)}
         self._calls.look("export", arguments, partial(self._peers.once, write), again=True)
         if self._calls.is_outdated and self.rank == 0 and not folder.exists():
@@ -291,13 +298,13 @@ class Trainer:
         return chosen
 
     def _evaluation(
-        self, samples: Any, metrics: Mapping[str, Metric], batch_size: int
+        self, samples: Any, reading: Reading, metrics: Mapping[str, Metric], batch_size: int
     ) -> tuple[dict[str, object], Callable[[], dict[str, float]]]:
         """What identifies it, and what does it."""
         inputs = [x for metric in metrics.values() for x in metric.inputs]
         names = list(dict.fromkeys(names_in(self._loss.block.program, inputs)))
         model, run = self._scorer(names)
-        data = batches_of(samples, model.program, model.inputs)
+        data = reading.batches(samples, model.program, model.inputs)
         listed = ", ".join(f"{name}: {type(metric).__name__}" for name, metric in metrics.items())
         arguments = self._identity(data) | {"metrics": listed, "of": ", ".join(names)}
         return arguments, partial(scoring.evaluate, run, metrics, data, batch_size, self._peers)

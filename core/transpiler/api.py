@@ -13,7 +13,9 @@ from headrace.core.transpiler.trainer_side import join_backward_ops, trainer_pro
 
 @dataclass
 class DistributeTranspilerConfig:
-    slice_var_up: bool = True  # Whether large parameters may be cut between servers.
+    """Whether and how finely large parameters are cut between servers."""
+
+    slice_var_up: bool = True
     min_block_size: int = MIN_BLOCK_SIZE
 
 

@@ -75,14 +75,19 @@ def launched_script(folder, pause):
     with model.trainer as trainer:
         trainer.export(folder / "untrained", model.p)
         seen = ship(model, folder) | {"errors": []}
+        words = {"words": [sample[0] for sample in TRAIN]}
+        rows = hr.data.Dataset(words, {"words": hr.data.IdList("words", buckets=5)})
+        trainer.predict(rows, model.rows, 4, to=folder / "p.parquet", keep=["words"])
         for wrong in (
             lambda: trainer.predict([*TRAIN, ([99], [0, 0, 0], 0)], model.p, batch_size=21),
             lambda: trainer.export(folder / "final" / "headrace.json", model.p),
+            lambda: trainer.predict(rows, model.rows, to=folder / "final/headrace.json/p"),
+            lambda: trainer.predict(rows, model.rows, to=folder / "p.parquet", keep=["absent"]),
         ):
             try:
                 wrong()
             except hr.ProgramError as error:
-                seen["errors"].append(str(error).replace(str(folder), ""))
+                seen["errors"].append(repr(error).replace(str(folder), ""))
         model.fit(3, callbacks=lambda at: trainer.rank == trainer.world_size - 1 and at.stop())
         pause("trained on")
         kinds = [metrics.AUC, metrics.Accuracy, metrics.LogLoss, metrics.Calibration]

@@ -90,22 +90,43 @@ def test_a_constant_that_only_an_output_needs_is_exported(model, tmp_path):
     np.testing.assert_array_equal(hr.load(tmp_path).predict(TRAIN), expected)
 
 
-def test_a_model_that_was_fitted_on_a_file_scores_raw_rows(interpreted, tmp_path):
-    (tmp_path / "rows.csv").write_text("city,clicked\nOslo,1\nLima,0\nOslo,1\n")
-    city, clicked = hr.layers.data("city", [1], dtype="int64"), hr.layers.data("clicked", [1])
-    p = hr.layers.embedding(city, [50, 1])
+def shop_model(folder, **options):
+    """Its raw columns are integers with its layers' names, so they could pass as feeds."""
+    (folder / "rows.csv").write_text("shop,clicked\n7,1\n9,0\n7,1\n")
+    shop, clicked = hr.layers.data("shop", [1], dtype="int64"), hr.layers.data("clicked", [1])
+    p = hr.layers.embedding(shop, [50, 1])
     trainer = hr.Trainer(hr.layers.mean(hr.layers.square(p - clicked)), hr.optimizer.SGD(0.1))
-    rows = hr.data.Dataset(
-        tmp_path / "rows.csv",
-        {"city": hr.data.Ids("city", buckets=50), "clicked": hr.data.Label("clicked")},
-    )
+    fields = {"shop": hr.data.Ids("shop", buckets=50), "clicked": hr.data.Label("clicked")}
+    return trainer, p, hr.data.Dataset(folder / "rows.csv", fields, **options)
+
+
+def test_a_model_that_was_fitted_on_a_file_scores_raw_rows(interpreted, tmp_path):
+    trainer, p, rows = shop_model(tmp_path)
     trainer.fit(rows)
     trainer.export(tmp_path / "model", p)
     model, expected = hr.load(tmp_path / "model"), trainer.predict(rows, p)
     np.testing.assert_array_equal(model.predict(tmp_path / "rows.csv"), expected)
-    np.testing.assert_array_equal(model.predict({"city": ["Lima", "Oslo"]}), expected[1:])
-    model.predict(tmp_path / "rows.csv", to=tmp_path / "p.parquet", keep=["city"])
-    assert pyarrow.parquet.read_table(tmp_path / "p.parquet").shape == (3, 2)
+    np.testing.assert_array_equal(model.predict({"shop": [9, 7]}), expected[1:])
+    for feeds in ([(9,)], {"shop": hr.LoDTensor([[9]])}):
+        assert model.predict(feeds) == next(iter(model.parameters.values()))[9]
+    model.predict(tmp_path / "rows.csv", to=tmp_path / "p.parquet", keep=["shop"])
+    written = pyarrow.parquet.read_table(tmp_path / "p.parquet").to_pydict()
+    assert written == {"shop": ["7", "9", "7"], p.name: expected.ravel().tolist()}
+
+
+def test_every_call_reads_raw_rows_as_the_fitted_ones_were_read(interpreted, tmp_path):
+    def shifted(batch):
+        return batch | {"shop": 49 - batch["shop"]}
+
+    trainer, p, rows = shop_model(tmp_path, transform=shifted)
+    raw = {"shop": [7, 9, 7], "clicked": [1, 0, 1]}
+    trainer.export(tmp_path / "model", p, dataset=rows)
+    untrained = hr.load(tmp_path / "model").predict(raw, transform=shifted)
+    np.testing.assert_array_equal(untrained, trainer.predict(rows, p))
+
+    [entry] = trainer.fit(rows, validation=raw)
+    assert trainer.evaluate(rows) == trainer.evaluate(raw) == {"loss": entry["val_loss"]}
+    np.testing.assert_array_equal(trainer.predict(raw, p), trainer.predict(rows, p))
 
 
 def test_a_script_that_resumes_from_any_checkpoint_sees_and_writes_the_same(interpreted, tmp_path):
@@ -143,22 +164,28 @@ SCRIPT = """
 
 
 @pytest.mark.long
-def test_a_launch_that_loses_a_trainer_ships_what_one_process_does(interpreted, tmp_path):
+@pytest.mark.parametrize("trainers", [2, 3])
+def test_a_launch_that_loses_a_trainer_ships_what_one_process_does(interpreted, tmp_path, trainers):
+    """Neither number divides the 101 samples that are evaluated, and each must count once."""
     alone, launched = tmp_path / "alone", tmp_path / "launched"
     [expected] = run(tmp_path, SCRIPT.replace("jobs.pause", "str"), alone).results()
     options = ["--checkpoint-seconds", "0"]
-    with Job(tmp_path, SCRIPT, launched, trainers=2, pservers=2, options=options) as job:
+    with Job(tmp_path, SCRIPT, launched, trainers=trainers, pservers=2, options=options) as job:
         job.reach("trained on")
         early = files(launched / "early")
         job.admin("checkpoint")
         job.process("trainer", 1).kill()
         job.resume("trained on")
-        first, second = job.wait().results()
+        first, *others = job.wait().results()
 
-    np.testing.assert_equal(first, second)
+    np.testing.assert_equal(others, [first] * (trainers - 1))
     assert files(launched / "early") == early
     assert files(launched / "untrained") == files(alone / "untrained")
     assert first["errors"] == expected["errors"]
+    assert len(first["errors"]) == 4
+    tables = [pyarrow.parquet.read_table(x / "p.parquet") for x in (alone, launched)]
+    assert tables[0].schema == tables[1].schema
+    assert tables[1]["words"].to_pylist() == [list(sample[0]) for sample in TRAIN]
     assert first["counted"] == expected["counted"]
     assert first["history"] == [pytest.approx(entry, 1e-4) for entry in expected["history"]]
     assert first["scores"] == pytest.approx(expected["scores"], 1e-4)
