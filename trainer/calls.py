@@ -203,6 +203,7 @@ class Calls:
 
     def _recorded(self, call: Call) -> Record | None:
         """The call's record, if it has one. One that is not finished is the last that counts."""
+        self._seen.between_steps = call.name in ("step", "assign")
         while self._turns_ahead and call.name != "step":  # Its loop has ended sooner this time.
             self._turns += len(self._turns_ahead)
             self._drop(self._ahead[0])

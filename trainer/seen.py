@@ -5,7 +5,6 @@ collective calls, so each trainer keeps its own, in a file for each place betwee
 """
 
 import json
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,16 +26,23 @@ class Seen:
     def __init__(self, folder: Path | None, rank: int, calls: int) -> None:
         """`calls` is the number that the checkpoint covers."""
         self._shared, self._rank = folder, rank
-        self._kept: Collection[int] = ()  # The calls that an earlier run has left a file for.
-        self._room = 0
+        self._sizes: dict[int, int] = {}  # Of the files, oldest first,
+        self._stored = self._pending = 0  # their total, and that of the values that have none yet.
+        # With no room left, reads between steps are dropped: there may be one at every step. Those
+        # after a fit or an evaluation push out the oldest, as they may be the best weights so far.
+        self.between_steps = False
         self._values: dict[str, HostArray] = {}
         self._errors: list[str] = []
+        for call, path in sorted(self._files().items()):
+            self._count(call, path.stat().st_size)
         self.forget_from(calls)
 
     def read(self, name: str, value: HostArray) -> None:
-        if self._shared and name not in self._values and value.nbytes <= self._room:
+        needed = max(self._pending + value.nbytes, _SMALLEST_FILE)
+        room = MOST_BYTES - self._stored * self.between_steps
+        if self._shared and name not in self._values and needed <= room:
             self._values[name] = value
-            self._room -= max(value.nbytes, _SMALLEST_FILE)
+            self._pending += value.nbytes
 
     def caught(self, error: str) -> None:
         self._errors.append(error)
@@ -49,16 +55,16 @@ class Seen:
             with writing_to(self._shared):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_whole(path, safetensors.numpy.save(self._values | {_ERRORS: errors}))
+                self._count(call, self._pending)
+                while self._stored > MOST_BYTES:
+                    self._forget(next(iter(self._sizes)))
 
     def move_on(self) -> None:
-        self._values, self._errors = {}, []
+        self._values, self._errors, self._pending = {}, [], 0
 
     def forget_from(self, call: int) -> None:
-        files = self._files()
-        for number in [number for number in files if number >= call]:
-            files.pop(number).unlink()
-        used = sum(max(path.stat().st_size, _SMALLEST_FILE) for path in files.values())
-        self._kept, self._room = files.keys(), MOST_BYTES - used
+        for number in [number for number in self._sizes if number >= call]:
+            self._forget(number)
 
     def value(self, call: int, name: str) -> HostArray | None:
         """A rank that is new to the job sees what rank 0 saw."""
@@ -66,8 +72,18 @@ class Seen:
         return self._load(call, 0, name) if own is None else own
 
     def errors(self, call: int) -> list[str]:
-        found = self._load(call, self._rank, _ERRORS) if call in self._kept else None
+        found = self._load(call, self._rank, _ERRORS) if call in self._sizes else None
         return [] if found is None else list(json.loads(found.tobytes()))
+
+    def _count(self, call: int, size: int) -> None:
+        self._stored -= self._sizes.get(call, 0)
+        self._sizes[call] = max(size, _SMALLEST_FILE)
+        self._stored += self._sizes[call]
+
+    def _forget(self, call: int) -> None:
+        assert self._shared is not None
+        self._stored -= self._sizes.pop(call)
+        self._path(self._shared, call, self._rank).unlink(missing_ok=True)
 
     def _load(self, call: int, rank: int, name: str) -> HostArray | None:
         if self._shared:

@@ -134,13 +134,26 @@ def test_what_follows_the_training_can_be_changed(tmp_path):
     assert scores[0] == scores[1]
 
 
-def test_reads_that_a_restart_forgets_leave_their_room_to_later_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(seen, "MOST_BYTES", 4096)
-    for _ in range(2):
-        reads = seen.Seen(tmp_path, 0, calls=0)
-        reads.read("w", np.ones(3))
-        reads.keep(0)
-    assert seen.Seen(tmp_path, 0, calls=1).value(0, "w").tolist() == [1, 1, 1]
+def test_the_latest_best_weights_are_kept_however_much_was_read_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(seen, "MOST_BYTES", 2 * 4096)
+
+    def best_weights(crash):
+        trainer, feed = start(job_dir=tmp_path if crash is not None else None)
+        with trainer:
+            for step in range(7):
+                trainer.step(feed(DATA))
+                trainer.parameters["fc_0.b_0"]
+                if step < 3:
+                    trainer.evaluate(DATA[:2])
+                    best = trainer.parameters["table"]
+            assert not crash
+            trainer.parameters["table"] = best
+        return trainer.parameters["table"]
+
+    with pytest.raises(AssertionError):
+        best_weights(crash=True)
+    assert len(list(tmp_path.rglob("seen/*/*"))) == 2
+    np.testing.assert_array_equal(best_weights(crash=False), best_weights(crash=None))
 
 
 def test_a_script_that_catches_ctrl_c_goes_on_from_the_step_that_it_fell_in(tmp_path):
