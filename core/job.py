@@ -125,8 +125,10 @@ class JobFolder:
         return None
 
     def forget_servers(self) -> None:
+        """It only tidies up, so a read-only folder must not hide how the job has ended."""
         for announcement in self.path.glob("pserver-*.endpoint"):
-            announcement.unlink(missing_ok=True)
+            with suppress(OSError):
+                announcement.unlink()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

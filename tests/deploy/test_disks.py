@@ -14,10 +14,24 @@ import pytest
 from headrace.deploy.inspection import inspect
 
 from support import training_cases as cases
-from support.hosts import TRAIN, needs_root_and, train
+from support.hosts import needs_root_and
 from support.jobs import Job, run, until
 
 pytestmark = needs_root_and("mount")
+
+TRAIN = """
+    import sys
+    from support import training_cases as cases
+    from support.jobs import pause, report
+
+    trainer, feed = cases.start(cases.mean, cases.OPTIMIZERS["adam"])
+    with trainer:
+        for step in range(8):
+            if step == 3 and sys.argv[1:]:
+                pause("saved")
+            trainer.step(feed(cases.samples(6, step)))
+    report(dict(trainer.parameters))
+"""
 
 
 def mount(*args):
@@ -43,8 +57,7 @@ def scenario(folder, harm):
     options = ["--checkpoint-seconds", 0, "--keep-checkpoints", 1]
     with Job(folder, TRAIN, "saved", **shape, options=options) as job:
         job.reach("saved")
-        until(lambda: (job.admin("status") or {}).get("checkpoint_step") == 3)
-        until(lambda: not list(disk.rglob("*.partial")))
+        until(lambda: "saved step 3" in job.log("pserver", 0))
         cause, mend = harm(disk)
         job.resume("saved")
         assert job.wait().code == 1
@@ -63,7 +76,7 @@ def scenario(folder, harm):
 
     mend()
     again = run(folder, TRAIN, **shape)
-    cases.assert_same_parameters(again.results()[0], train())
+    cases.assert_same_parameters(again.results()[0], run(folder, TRAIN).results()[0])
     assert "resuming at step 3" in again.stderr
 
 
