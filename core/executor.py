@@ -21,7 +21,7 @@ from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
 from headrace.core.primitives.remote import Link
 from headrace.core.scope import DeviceTensor, Scope, global_scope
-from headrace.core.tables.stored import Column
+from headrace.core.tables.stored import Column, Local
 from headrace.core.tensors import LoDTensor, SelectedRows
 
 Feed = Mapping[str, Any]
@@ -111,12 +111,12 @@ class Compiled:
                 raise feeding.feed_site(variable).error(problem) from None
         return arguments
 
-    def _state(self, variable: Variable, scope: Scope) -> DeviceTensor | Column:
+    def _state(self, variable: Variable, scope: Scope) -> DeviceTensor | Local:
         held = scope.tensors.get(variable.name)
         fits = held is not None and held.dims == variable.shape and held.dtype == variable.dtype
         if fits and isinstance(held, DeviceTensor) and held.backend is self._backend:
             return held
-        if fits and isinstance(held, Column):
+        if fits and isinstance(held, Local):
             return held
         if variable in self._uninitialised and variable.is_hashed:
             return Column(variable.name, (variable.shape or ())[1], variable.dtype)

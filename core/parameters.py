@@ -1,26 +1,29 @@
 """The parameter dict."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.core.backends.base import HostArray
 from headrace.core.errors import ProgramError
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Program
 from headrace.core.saving.saved import AnyPath, TensorType, as_path
 from headrace.core.scope import Scope, Stored, global_scope
+from headrace.core.tables.rows_by_id import RowsById
+from headrace.core.tables.stored import Keyed
 
 
-class Parameters(Mapping[str, HostArray]):
+class Parameters(Mapping[str, Any]):
     """A model's parameters by name, in the order of their creation.
 
     The order matters because sharding depends on it. Each trainer works out which server holds
     which rows by walking this dict, and they all agree only since it is the same everywhere.
     Unlike the order of names, it is not disturbed by renaming a layer or by adding one at the end.
 
-    Values are read-only copies. Change one by assigning to its name.
+    Values are read-only copies. Change one by assigning to its name. A hash table is never
+    whole, so its value is a `RowsById`, which reads and assigns the rows of given ids.
     """
 
     def __init__(self, program: Program | None = None, scope: Scope | None = None) -> None:
@@ -40,15 +43,17 @@ class Parameters(Mapping[str, HostArray]):
     def __contains__(self, name: object) -> bool:
         return name in self._shapes
 
-    def __getitem__(self, name: str) -> HostArray:
-        value = np.asarray(self._stored(name))
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(stored := self._stored(name), Keyed):
+            return RowsById(stored)
+        value = np.asarray(stored)
         value.flags.writeable = False  # Changing the copy would silently change nothing.
         return value
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         self._stored(name).set(value)
 
-    def get(self, name: str) -> HostArray:  # type: ignore[override]
+    def get(self, name: str) -> Any:  # type: ignore[override]
         """Unlike a dict's, it raises KeyError for an unknown name."""
         return self[name]
 
@@ -57,9 +62,9 @@ class Parameters(Mapping[str, HostArray]):
 
     def save(self, path: AnyPath) -> None:
         """Write them to a safetensors file, which keeps their order."""
-        from headrace.core.saving.weights import write_weights
+        from headrace.core.saving.weights import write_tensors
 
-        write_weights(as_path(path), self._types, lambda name: [self[name]])
+        write_tensors(as_path(path), map(self._stored, self))
 
     def load(self, path: AnyPath, partial: bool = False) -> list[str]:
         """Assign those of a safetensors file or an exported model, and return their names.
@@ -76,7 +81,12 @@ class Parameters(Mapping[str, HostArray]):
             targets = {name: self._stored(name) for name in wanted}
             saved.verify(wanted)
             for name, target in targets.items():
-                target.set(saved.read(name))
+                if isinstance(target, Keyed):
+                    target.clear()
+                    for stretch in saved.stretches([name]):
+                        stretch.write_to(target)
+                else:
+                    target.set(saved.read(name))
         return list(wanted)
 
     def get_shape(self, name: str) -> tuple[int, ...]:

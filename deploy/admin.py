@@ -138,6 +138,6 @@ def _listed(rows: Iterable[int]) -> list[int]:
     listed = [operator.index(row) for _, row in zip(range(MOST_ROWS + 1), rows, strict=False)]
     if not 0 < len(listed) <= MOST_ROWS:
         raise ValueError(f"ask for 1 to {MOST_ROWS:,} rows, or for the whole tensor")
-    if (far := max(listed, key=abs)).bit_length() > 62:
+    if far := next((row for row in listed if not -(1 << 63) <= row < 1 << 63), None):
         raise ValueError(f"no tensor has a row {far}")
     return listed

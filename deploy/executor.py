@@ -16,7 +16,7 @@ from headrace.core.scope import DeviceTensor, Scope
 from headrace.core.tensors import LoDTensor, SelectedRows
 from headrace.core.transpiler.plan import Plan
 from headrace.core.transpiler.trainer_side import reading_from_servers
-from headrace.trainer.forwarded import Forwarded
+from headrace.trainer.forwarded import forwarded
 
 if TYPE_CHECKING:
     from headrace.trainer.client import Client
@@ -96,7 +96,7 @@ class Executor(executor.Executor):
         client = Client(plan, rank, connections)
         client.join(Join(trainers=control.trainers, description=Model(digest=recv.attr("digest"))))
         for variable in recv.output_variables("Out"):
-            scope.tensors[variable.name] = Forwarded(variable, client.read, client.assign)
+            scope.tensors[variable.name] = forwarded(variable, client.read, client.assign)
         self._client, self._remote_scope = client, scope
         self._leave = weakref.finalize(self, client.leave)
         self._reader = lru_cache(64)(lambda program, version: reading_from_servers(program, plan))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.core.checkpoint.journal import described
-from headrace.core.checkpoint.manifest import Damaged
+from headrace.core.checkpoint.manifest import Damaged, saved_rows
 from headrace.core.checkpoint.reading import Checkpoint
 from headrace.core.checkpoint.store import is_checkpoint, stores_in
 
@@ -39,6 +39,7 @@ def _entry(path: Path) -> dict[str, Any] | None:
         "environment": dict(sorted(manifest.environment.items())),
         "tensors": [
             {"name": t.name, "dtype": t.dtype, "shape": list(t.shape), "parameter": t.is_parameter}
+            | ({"rows": saved_rows(manifest, t.name)} if t.buckets else {})
             for t in manifest.model.tensors
         ],
     }

@@ -13,6 +13,7 @@ from headrace.core.errors import JobError
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
 from headrace.core.job import RANK, ROLE
+from headrace.core.tables.declared import bytes_per_row
 from headrace.core.transpiler.plan import Plan, place
 from headrace.core.transpiler.server_side import server_program
 from headrace.core.transpiler.trainer_side import sent_gradients
@@ -38,6 +39,7 @@ def estimate(program: Program, servers: int, trainers: int) -> dict[str, Any]:
         "trainers": trainers,
         "parameters": [p.described() for p in placed.placements.values() if p.is_parameter],
         "pservers": [_memory(program, placed, k, trainers) for k in range(servers)],
+        "hash_tables": {x.name: bytes_per_row(x) for x in program.all_parameters() if x.is_hashed},
         "step": {"pulled": pulled, "pushed": pushed, "per_row": per_row},
     }
 
@@ -56,7 +58,7 @@ def _memory(program: Program, placed: Plan, server: int, trainers: int) -> dict[
 
 
 def _bytes(variable: Variable) -> int:
-    return math.prod(variable.shape or ()) * variable.dtype.itemsize
+    return 0 if variable.is_hashed else math.prod(variable.shape or ()) * variable.dtype.itemsize
 
 
 def program_of(script: Path, args: list[str]) -> Program:

@@ -79,6 +79,20 @@ def params(answer: list[Answer]) -> str:
     return f"{_placement(answer)}\n{totals}"
 
 
+def hash_tables(answer: list[Answer]) -> str:
+    counts, rows = ["rows", "admitted", "evicted", "pending", "forgotten"], []
+    for table in answer:
+        for part in (table, *(table["shards"] if len(table["shards"]) > 1 else ())):
+            named = (
+                [table["name"], table["width"], "all"]
+                if part is table
+                else ["", "", part["server"]]
+            )
+            rows.append([*named, decimal(part["bytes"]), *(f"{part[key]:,}" for key in counts)])
+    headings = ["table", "width", "server", "memory", *counts]
+    return _table(headings, rows) if rows else "the job has no hash tables"
+
+
 def plan(answer: Answer) -> str:
     parts, step = ["weights", "optimizer", "gradients", "bytes"], answer["step"]
     memory = [[s["rank"], *(decimal(s[part]) for part in parts)] for s in answer["pservers"]]
@@ -88,6 +102,10 @@ def plan(answer: Answer) -> str:
         *(
             f"  and moves {decimal(size)} for each distinct row of {name} in its batch"
             for name, size in step["per_row"].items()
+        ),
+        *(
+            f"Each row of {name} takes about {decimal(size)} more of a server's memory"
+            for name, size in answer["hash_tables"].items()
         ),
     ]
     servers = _table(["server", *parts[:-1], "in all"], memory)
@@ -120,7 +138,7 @@ def checkpoints(entries: list[dict[str, Any]]) -> str:
     ]
     parts = [entry["damage"] for entry in entries if entry["damage"]]
     if sound:
-        tensors = [[t["name"], t["dtype"], t["shape"]] for t in sound[-1]["tensors"]]
+        tensors = [[t["name"], t["dtype"], _saved_shape(t)] for t in sound[-1]["tensors"]]
         parts += [_table(["checkpoint", "step", "time", "size", "state", "script"], rows)]
         parts += [_table(["tensor", "dtype", "shape"], tensors)]
     return "\n\n".join(parts)
@@ -129,6 +147,7 @@ def checkpoints(entries: list[dict[str, Any]]) -> str:
 _FORMS: dict[str, Callable[[Any], str]] = {
     "status": lambda answer: f"{summary(answer)}\n\n{processes(answer)}",
     "params": params,
+    "tables": hash_tables,
     "stacks": stacks,
     "checkpoint": "step {step} is saved in {path}".format_map,
     "pause": "paused at step {step}".format_map,
@@ -144,11 +163,17 @@ def _placement(parameters: list[Answer]) -> str:
     for parameter in parameters:
         named = [parameter[key] for key in ("name", "shape", *norms)]
         for shard in parameter["shards"]:
-            start, stop, step = shard["rows"]
-            span = f"{start}:{stop}" + (f":{step}" if step > 1 else "")
-            rows.append([*named, shard["server"], span, decimal(shard["bytes"])])
+            held = ["by hash", "grows"]
+            if shard["rows"]:
+                start, stop, step = shard["rows"]
+                held = [f"{start}:{stop}" + f":{step}" * (step > 1), decimal(shard["bytes"])]
+            rows.append([*named, shard["server"], *held])
             named = [""] * len(named)
     return _table(["parameter", "shape", *norms, "server", "rows", "size"], rows)
+
+
+def _saved_shape(tensor: Answer) -> str:
+    return f"{tensor['shape']}" + (f", {tensor['rows']:,} rows" if "rows" in tensor else "")
 
 
 def _cell(value: object) -> str:

@@ -492,22 +492,75 @@ class Description(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class TablesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___TableCounts: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___TableCounts | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     HAS_MODEL_FIELD_NUMBER: builtins.int
     SQUARES_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
     has_model: builtins.bool
     program: builtins.str
     @property
     def squares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """For each parameter, the sum of those of the rows held here."""
 
+    @property
+    def tables(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___TableCounts]: ...
     def __init__(
         self,
         *,
         has_model: builtins.bool = ...,
         squares: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         program: builtins.str = ...,
+        tables: collections.abc.Mapping[builtins.str, global___TableCounts] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["has_model", b"has_model", "program", b"program", "squares", b"squares"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_model", b"has_model", "program", b"program", "squares", b"squares", "tables", b"tables"]) -> None: ...
 
 global___Description = Description
+
+@typing.final
+class TableCounts(google.protobuf.message.Message):
+    """A server's part of a hash table."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    EVICTED_FIELD_NUMBER: builtins.int
+    PENDING_FIELD_NUMBER: builtins.int
+    FORGOTTEN_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    bytes: builtins.int
+    evicted: builtins.int
+    pending: builtins.int
+    """The ids that wait for admission,"""
+    forgotten: builtins.int
+    """and those whose count was dropped."""
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        bytes: builtins.int = ...,
+        evicted: builtins.int = ...,
+        pending: builtins.int = ...,
+        forgotten: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "evicted", b"evicted", "forgotten", b"forgotten", "pending", b"pending", "rows", b"rows"]) -> None: ...
+
+global___TableCounts = TableCounts

@@ -7,8 +7,15 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
@@ -79,6 +86,7 @@ class Model(google.protobuf.message.Message):
         ROWS_OF_FIELD_NUMBER: builtins.int
         IS_TABLE_FIELD_NUMBER: builtins.int
         FED_BY_FIELD_NUMBER: builtins.int
+        BUCKETS_FIELD_NUMBER: builtins.int
         name: builtins.str
         dtype: builtins.str
         is_parameter: builtins.bool
@@ -86,6 +94,8 @@ class Model(google.protobuf.message.Message):
         """For optimizer state, its parameter."""
         is_table: builtins.bool
         """Few of its rows may change between two checkpoints."""
+        buckets: builtins.int
+        """Those of a hash table."""
         @property
         def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
             """A hash table's height is -1."""
@@ -104,8 +114,9 @@ class Model(google.protobuf.message.Message):
             rows_of: builtins.str = ...,
             is_table: builtins.bool = ...,
             fed_by: collections.abc.Iterable[builtins.str] | None = ...,
+            buckets: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fed_by", b"fed_by", "is_parameter", b"is_parameter", "is_table", b"is_table", "name", b"name", "rows_of", b"rows_of", "shape", b"shape"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "dtype", b"dtype", "fed_by", b"fed_by", "is_parameter", b"is_parameter", "is_table", b"is_table", "name", b"name", "rows_of", b"rows_of", "shape", b"shape"]) -> None: ...
 
     SEED_FIELD_NUMBER: builtins.int
     FORWARD_DIGEST_FIELD_NUMBER: builtins.int
@@ -158,15 +169,44 @@ global___Part = Part
 
 @typing.final
 class Piece(google.protobuf.message.Message):
-    """Rows range(start, stop, step) of a tensor, under the key "tensor[start:stop:step]"."""
+    """Rows range(start, stop, step) of a tensor, under the key "tensor[start:stop:step]".
+    Of a hash table the range is its writer's buckets, and each of its arrays has a key of its own.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Piece._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        MATRIX: Piece._Kind.ValueType  # 0
+        SUMMARY: Piece._Kind.ValueType  # 1
+        """A writer's counts for a hash table."""
+        SLOTS: Piece._Kind.ValueType  # 2
+        """Some of its keys, with their rows and optimizer state."""
+        PENDING: Piece._Kind.ValueType  # 3
+        """Some keys that it has yet to admit."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    MATRIX: Piece.Kind.ValueType  # 0
+    SUMMARY: Piece.Kind.ValueType  # 1
+    """A writer's counts for a hash table."""
+    SLOTS: Piece.Kind.ValueType  # 2
+    """Some of its keys, with their rows and optimizer state."""
+    PENDING: Piece.Kind.ValueType  # 3
+    """Some keys that it has yet to admit."""
 
     TENSOR_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     IS_PATCH_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    FIRST_SLOT_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
     tensor: builtins.str
     start: builtins.int
     stop: builtins.int
@@ -175,6 +215,11 @@ class Piece(google.protobuf.message.Message):
     """It holds only some of those rows, which replace another piece's. Their places in the range
     are under its key followed by ".places", and they themselves under ".rows".
     """
+    kind: global___Piece.Kind.ValueType
+    first_slot: builtins.int
+    clock: builtins.int
+    """These two are a summary's."""
+    rows: builtins.int
     def __init__(
         self,
         *,
@@ -183,7 +228,11 @@ class Piece(google.protobuf.message.Message):
         stop: builtins.int = ...,
         step: builtins.int = ...,
         is_patch: builtins.bool = ...,
+        kind: global___Piece.Kind.ValueType = ...,
+        first_slot: builtins.int = ...,
+        clock: builtins.int = ...,
+        rows: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_patch", b"is_patch", "start", b"start", "step", b"step", "stop", b"stop", "tensor", b"tensor"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "first_slot", b"first_slot", "is_patch", b"is_patch", "kind", b"kind", "rows", b"rows", "start", b"start", "step", b"step", "stop", b"stop", "tensor", b"tensor"]) -> None: ...
 
 global___Piece = Piece

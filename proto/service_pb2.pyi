@@ -224,7 +224,7 @@ class Pull(google.protobuf.message.Message):
         KEYS: Pull._View.ValueType  # 2
         """The keys in the listed buckets."""
         SIZES: Pull._View.ValueType  # 3
-        """The number of rows in each of the listed buckets."""
+        """The number of rows in every bucket."""
 
     class View(_View, metaclass=_ViewEnumTypeWrapper):
         """What is wanted of hash tables."""
@@ -236,7 +236,7 @@ class Pull(google.protobuf.message.Message):
     KEYS: Pull.View.ValueType  # 2
     """The keys in the listed buckets."""
     SIZES: Pull.View.ValueType  # 3
-    """The number of rows in each of the listed buckets."""
+    """The number of rows in every bucket."""
 
     PARAMETERS_FIELD_NUMBER: builtins.int
     VIEW_FIELD_NUMBER: builtins.int

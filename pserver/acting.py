@@ -11,6 +11,8 @@ import psutil
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.reading import Held
 from headrace.core.errors import JobError, PeerLost
+from headrace.core.tables.slots import are_in
+from headrace.core.tables.stored import Column
 from headrace.proto import admin_pb2 as pb
 from headrace.proto.frames import FRAME_BYTES
 from headrace.pserver.models import Model
@@ -72,10 +74,11 @@ def shard_answers(server: Server) -> dict[str, Any]:
         if (model := server.models.get(request.of.model)) is None:
             return pb.Description()
         shard = model.session.shard
-        arrays = {name: shard.read(name, None) for name in shard.held if request.squares}
+        counts = {name: held.column.table.counts() for name, held in shard.tables.items()}
         return pb.Description(
             has_model=True,
-            squares={name: np.einsum("i,i", x, x, dtype=np.float64) for name, x in arrays.items()},
+            squares={name: shard.squares(name) for name in shard.held if request.squares},
+            tables={name: pb.TableCounts(**found) for name, found in counts.items()},
             program=str(shard.program) if request.program else "",
         )
 
@@ -90,6 +93,10 @@ def shard_answers(server: Server) -> dict[str, Any]:
 
 def _copy(held: Held, wanted: Sequence[int]) -> tuple[range | HostArray, HostArray]:
     """Where in the answer this server's rows go, and those rows. With none wanted, all are."""
+    if isinstance(held.tensor, Column):
+        keys = np.array(wanted, np.int64)
+        places = np.flatnonzero(are_in(keys, held.rows, held.tensor.table.limits.buckets))
+        return places, held.tensor.look(keys[places]).reshape(-1, held.tensor.dims[1])
     matrix, own = held.tensor.array.reshape(len(held.rows), -1), held.rows
     local, rest = np.divmod(np.array(wanted, np.int64) - own.start, own.step)
     places = np.flatnonzero((rest == 0) & (local >= 0) & (local < len(own)))

@@ -9,7 +9,8 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any
 
 from headrace.core.errors import JobError
-from headrace.proto.admin_pb2 import Rectangle
+from headrace.core.graph.values import HASHED
+from headrace.proto.admin_pb2 import Rectangle, TableCounts
 from headrace.pserver.queries import query
 
 if TYPE_CHECKING:
@@ -55,6 +56,27 @@ def params(
     return answer
 
 
+@query(slow=True)
+def tables(server: "Server") -> list[Answer]:
+    """The hash tables: their rows and memory, and the ids that they have admitted and evicted."""
+    if not (model := server.current_model()):
+        return []
+    described = _coordinator(server).describe(model, server.monitor.answering())
+    fields, answer = TableCounts.DESCRIPTOR.fields_by_name, []
+    for name, placement in model.session.shard.plan.placements.items():
+        if placement.buckets:
+            if silent := placement.rows.keys() - described.keys():
+                raise JobError(f"server {min(silent)} does not answer, or has no model yet")
+            shards = []
+            for k in placement.rows:
+                counts = {field: getattr(described[k].tables[name], field) for field in fields}
+                shards.append(counts | {"admitted": counts["rows"] + counts["evicted"]})
+            totals = {field: sum(shard[field] for shard in shards) for field in shards[0]}
+            shards = [{"server": k} | x for k, x in zip(placement.rows, shards, strict=True)]
+            answer.append({"name": name, "width": placement.width, **totals, "shards": shards})
+    return answer
+
+
 @query(slow=True, streams=Rectangle.DESCRIPTOR)
 def get(
     server: "Server",
@@ -68,7 +90,10 @@ def get(
     if name not in tensors:
         raise JobError(f"the job has no tensor {name!r:.200}; {_hint(name, list(tensors))}")
     height, *row_shape = tensors[name].shape
-    if (stray := next((row for row in rows if not 0 <= row < height), None)) is not None:
+    if height == HASHED:
+        if not rows:
+            raise JobError(f"{name!r} is a hash table; give the ids that are wanted as its rows")
+    elif (stray := next((row for row in rows if not 0 <= row < height), None)) is not None:
         raise JobError(f"{name!r} has no row {stray}: its rows are 0 to {height - 1}")
     step, rectangles = coordinator.read(model, name, rows)
     yield Rectangle(dtype=tensors[name].dtype, shape=[len(rows) or height, *row_shape], step=step)

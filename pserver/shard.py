@@ -68,6 +68,12 @@ class Shard:
             matrix = matrix.take(checked(f"{name!r} row", len(matrix), None, rows), axis=0)
         return matrix.ravel()
 
+    def squares(self, name: str) -> float:
+        if name in self.tables:
+            return self.tables[name].column.table.squares()
+        values = self.read(name, None)
+        return float(np.einsum("i,i", values, values, dtype=np.float64))
+
     def write(self, name: str, tensors: Mapping[Key, HostArray]) -> None:
         if name not in self.held:
             return

@@ -6,10 +6,9 @@ import numpy as np
 
 from headrace.core.backends.base import HostArray
 from headrace.core.primitives.indices import Index, checked, distinct
-from headrace.core.tables.slots import buckets_of
-from headrace.core.tables.stored import Column
+from headrace.core.tables.slots import are_in
+from headrace.core.tables.stored import Column, View
 from headrace.proto.frames import ProtocolError
-from headrace.proto.service_pb2 import Pull
 
 MOST_BYTES = 2 << 30  # Of rows of hash tables, in one message.
 
@@ -20,18 +19,22 @@ class HeldTable:
     buckets: range
     is_trained: bool
 
-    def read(self, wanted: Index | None, view: int) -> HostArray:
-        column, table = self.column, self.column.table
+    def read(self, wanted: Index | None, asked: int) -> HostArray:
+        column, view = self.column, View(asked)
         if wanted is None:
             raise ProtocolError(f"{column.name!r} is a hash table, which is never read whole")
-        if view in (Pull.KEYS, Pull.SIZES):
-            checked(f"{column.name!r} bucket", table.limits.buckets, None, wanted)
-            return column.keys_in(wanted) if view == Pull.KEYS else column.sizes()[wanted]
+        if view is View.KEYS:
+            checked(f"{column.name!r} bucket", column.table.limits.buckets, None, wanted)
         if len(wanted) * column.dims[1] * column.dtype.itemsize > MOST_BYTES:
             raise ProtocolError(f"more than {MOST_BYTES >> 30} GiB are wanted of {column.name!r}")
-        return table.read(column.name, wanted, self.is_trained and view == Pull.TRAINING)
+        frozen = view is View.TRAINING and not self.is_trained
+        return column.look(wanted, View.ROWS if frozen else view)
 
     def assign(self, keys: Index | None, values: HostArray) -> None:
+        """With no keys and no values, it empties the table."""
+        if keys is None and not len(values):
+            self.column.clear()
+            return
         column, keys = self.column, self.own(keys)
         fits = (values.dtype, len(values)) == (column.dtype, len(keys) * column.dims[1])
         if not fits or distinct(None, keys)[0] < len(keys):
@@ -40,8 +43,11 @@ class HeldTable:
 
     def own(self, keys: Index | None) -> Index:
         """A row on the wrong server would never be read, and would be lost by a restart."""
-        if keys is not None and keys.dtype == np.int64:
-            found = buckets_of(keys, self.column.table.limits.buckets)
-            if (found % self.buckets.step == self.buckets.start).all():
-                return keys
+        buckets = self.column.table.limits.buckets
+        if (
+            keys is not None
+            and keys.dtype == np.int64
+            and are_in(keys, self.buckets, buckets).all()
+        ):
+            return keys
         raise ProtocolError(f"the keys sent for {self.column.name!r} are not this server's")

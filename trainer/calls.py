@@ -9,8 +9,11 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.journal import described
@@ -18,6 +21,7 @@ from headrace.core.checkpoint.model import START_AFRESH
 from headrace.core.errors import CheckpointError, ProgramError
 from headrace.core.executor import Feed
 from headrace.core.notices import say
+from headrace.core.tables.stored import RowChoice, View
 from headrace.proto.journal_pb2 import Call, Record, Share, Tally
 from headrace.trainer.batches import checksum, size_of
 from headrace.trainer.group import Group
@@ -132,19 +136,23 @@ class Calls:
     def note(self, state: object) -> None:
         self._group.note(json.dumps(state), finished=False)
 
-    def assign(self, name: str, values: HostArray) -> None:
+    def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         call = self._call("assign", {"parameter": name})
         if self._group.is_async:
-            self.make("assign", {"parameter": name}, lambda *_: self._group.assign(name, values))
+            self.make(
+                "assign", {"parameter": name}, lambda *_: self._group.assign(name, values, rows)
+            )
         elif record := self._recorded(call):
             self._pass(record)
         else:
             with self._making(call):
-                self._group.assign(name, values)
+                self._group.assign(name, values, rows)
 
-    def read(self, name: str) -> HostArray:
+    def read(self, name: str, rows: RowChoice = None, view: View = View.ROWS) -> HostArray:
+        asked = b"" if rows is None else np.asarray(rows).tobytes()
+        label = name if rows is None else f"{name}@{view}@{sha256(asked).hexdigest()}"
         if self._changes_ahead:
-            if (value := self._seen.value(self._place, name)) is not None:
+            if (value := self._seen.value(self._place, label)) is not None:
                 return value
             self._warn_once(
                 "reads",
@@ -152,9 +160,9 @@ class Calls:
                 f"step {self._group.start.step}: it did not read it there before, or it has read "
                 f"more than the {MOST_BYTES >> 30} GiB that are kept for a restart",
             )
-        value = self._group.read(name)
+        value = self._group.read(name, rows, view)
         if not (self._inside or self._stopped or self._changes_ahead):
-            self._seen.read(name, value)
+            self._seen.read(label, value)
         return value
 
     def stop(self) -> None:

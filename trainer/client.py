@@ -13,6 +13,7 @@ from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.primitives.indices import Index
 from headrace.core.tables.slots import buckets_of
+from headrace.core.tables.stored import RowChoice, View
 from headrace.core.transpiler.plan import Placement, Plan
 from headrace.proto import service_pb2 as pb
 from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
@@ -146,7 +147,7 @@ class Client:
             self._connections[0].send(self.step, request)
             self.step = self._reply(0).header.reply.noted_at
 
-    def assign(self, name: str, values: HostArray, rows: range | Index | None = None) -> None:
+    def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         """Trainer 0's values win."""
         if self.rank == 0:
             self.push(name, _index(rows), values)
@@ -176,19 +177,21 @@ class Client:
                 connection.abandon(self._model, reason, self.step, seconds)
             self.disconnect()
 
-    def read(self, name: str, rows: range | Index | None = None) -> HostArray:
+    def read(self, name: str, rows: RowChoice = None, view: View = View.ROWS) -> HostArray:
+        if view is not View.ROWS:
+            answers = self._survey(name, np.asarray(rows), view)
+            return np.concatenate(answers) if view is View.KEYS else np.sum(answers, axis=0)
         value = self.pull([(name, _index(rows))])[0]
         return value.copy() if value is self._whole.get(name) else value
 
-    def survey(self, name: str, buckets: Index, view: pb.Pull.View.ValueType) -> dict[int, Index]:
-        """What each server says of its own among these buckets of a hash table."""
-        body = pb.Frame(pull=pb.Pull(parameters=[name], view=view))
+    def _survey(self, name: str, buckets: Index, view: View) -> list[Index]:
+        """What each server of a hash table says about its own buckets."""
+        body = pb.Frame(pull=pb.Pull(parameters=[name], view=pb.Pull.View.Value(view.name)))
         with self._talking("pull"):
             servers = self.plan.placements[name].rows
             for server in servers:
-                own = buckets[buckets % self.plan.servers == server]
-                self._connections[server].send(self.step, body, [((name, 0), own)])
-            return {server: self._reply(server).tensors[name, 0] for server in servers}
+                self._connections[server].send(self.step, body, [((name, 0), buckets)])
+            return [self._reply(server).tensors[name, 0] for server in servers]
 
     def _target(self, name: str, rows: Index | None) -> HostArray:
         placement = self.plan.placements[name]
@@ -287,7 +290,7 @@ def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
     return parts
 
 
-def _index(rows: range | Index | None) -> Index | None:
+def _index(rows: RowChoice) -> Index | None:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 

@@ -10,6 +10,7 @@ from headrace.core.executor import Feed
 from headrace.core.ir.program import Program
 from headrace.core.notices import say
 from headrace.core.primitives.remote import Link
+from headrace.core.tables.stored import RowChoice, View
 from headrace.proto.journal_pb2 import Call, Share, Tally
 from headrace.trainer.start import Start
 
@@ -58,10 +59,11 @@ class Group(ABC):
         """Put the call's result in the journal, or what it needs in order to go on from here."""
 
     @abstractmethod
-    def read(self, name: str, rows: range | None = None) -> HostArray: ...
+    def read(self, name: str, rows: RowChoice = None, view: View = View.ROWS) -> HostArray: ...
 
     @abstractmethod
-    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None: ...
+    def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
+        """A hash table that is assigned no rows and no values is emptied."""
 
     @abstractmethod
     def reader(self, program: Program) -> Program:

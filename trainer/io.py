@@ -1,6 +1,6 @@
 """Saving and loading with an executor's scope, by Fluid's names; and converting to ONNX."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from headrace.core.ir.variable import Parameter, Variable
 from headrace.core.saving.folder import MANIFEST, open_model, write_model
 from headrace.core.saving.inference import Outputs, for_inference
 from headrace.core.saving.opening import WEIGHTS, open_saved
-from headrace.core.saving.saved import AnyPath, ModelFileError, TensorType, as_path, held_tensors
-from headrace.core.saving.weights import open_weights, write_weights
+from headrace.core.saving.saved import AnyPath, ModelFileError, as_path, held_tensors
+from headrace.core.saving.weights import open_weights, write_tensors
 from headrace.core.scope import global_scope
 
 __all__ = [
@@ -44,23 +44,13 @@ def save_vars(
 
     With no `filename`, other variables that were saved to this folder stay, as they do in Fluid.
     """
-    chosen = {
-        x.name: x for x in held_tensors(_chosen(main_program, vars, predicate), global_scope())
-    }
-    path = as_path(dirname) / (filename or WEIGHTS)
-    types = {name: TensorType.of(tensor) for name, tensor in chosen.items()}
+    chosen = held_tensors(_chosen(main_program, vars, predicate), global_scope())
+    path, earlier = as_path(dirname) / (filename or WEIGHTS), None
     with ExitStack() as stack:
         if not filename:
             with suppress(ModelFileError):
                 earlier = stack.enter_context(open_weights(path))
-                types |= {name: kind for name, kind in earlier.types.items() if name not in types}
-
-        def values(name: str) -> Iterator[HostArray]:
-            if name in chosen:
-                return map(chosen[name].read_rows, types[name].stretches())
-            return (stretch.values for stretch in earlier.stretches([name]))
-
-        write_weights(path, types, values)
+        write_tensors(path, chosen, earlier)
 
 
 def load_vars(
@@ -151,9 +141,12 @@ def load_inference_model(
 
 
 def read_weights(path: AnyPath) -> dict[str, HostArray]:
-    """The arrays of a safetensors file or an exported model, in the order of their saving."""
+    """The arrays of a safetensors file or an exported model, in the order of their saving.
+
+    A hash table is its rows and, under its name followed by "@ids", their ids.
+    """
     with open_saved(as_path(path)) as saved:
-        return {name: saved.read(name) for name in saved.types}
+        return {key: x for name in saved.types for key, x in saved.arrays(name).items()}
 
 
 def export_onnx(dirname: AnyPath, path: AnyPath) -> None:

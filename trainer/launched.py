@@ -19,6 +19,7 @@ from headrace.core.files import write_whole
 from headrace.core.ir.program import Program
 from headrace.core.job import JOB_DIR, RANK, RESTART_ME, RETURNING, Control, JobFolder, own_control
 from headrace.core.notices import say
+from headrace.core.tables.stored import RowChoice, View
 from headrace.core.transpiler.plan import place
 from headrace.core.transpiler.server_side import server_program
 from headrace.core.transpiler.trainer_side import reading_from_servers, trainer_program
@@ -120,12 +121,12 @@ class LaunchedGroup(Group):
     def note(self, json: str, finished: bool) -> None:
         self._client.note(json, finished)
 
-    def read(self, name: str, rows: range | None = None) -> HostArray:
+    def read(self, name: str, rows: RowChoice = None, view: View = View.ROWS) -> HostArray:
         if self.is_async:
             self._client.forget()
-        return self._client.read(name, rows)
+        return self._client.read(name, rows, view)
 
-    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+    def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         if self.is_async:  # Server 0 must know that it has begun before any shard changes.
             self.joined(b"")
         self._client.assign(name, values, rows)

@@ -22,6 +22,7 @@ from headrace.core.metrics_log import MetricsLog
 from headrace.core.notices import say
 from headrace.core.optimizer.rates import rate_in_force
 from headrace.core.primitives.remote import not_finite
+from headrace.core.tables.stored import Keyed, RowChoice, View
 from headrace.core.transpiler.trainer_side import check_gradients, sent_gradients
 from headrace.proto import journal_pb2 as pb
 from headrace.proto.checkpoint_pb2 import Part
@@ -83,14 +84,21 @@ class LocalGroup(Group):
         with self._interrupts.deferred():
             self._journal.add_note(self._call, json, finished)
 
-    def read(self, name: str, rows: range | None = None) -> HostArray:
+    def read(self, name: str, rows: RowChoice = None, view: View = View.ROWS) -> HostArray:
         held = self._task.scope.tensors[name]
-        return held.read_rows(rows or range(held.dims[0]))
+        if isinstance(held, Keyed):
+            return held.look(np.asarray(rows), view)
+        return held.read_rows(rows if isinstance(rows, range) else range(held.dims[0]))
 
-    def assign(self, name: str, values: HostArray, rows: range | None = None) -> None:
+    def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         held = self._task.scope.tensors[name]
         with self._interrupts.deferred():
-            held.write_rows(rows or range(held.dims[0]), values)
+            if not isinstance(held, Keyed):
+                held.write_rows(rows if isinstance(rows, range) else range(held.dims[0]), values)
+            elif rows is None:
+                held.clear()
+            else:
+                held.assign(np.asarray(rows), values)
             self._journal.add_assignment(self._call)
 
     def reader(self, program: Program) -> Program:

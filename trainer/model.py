@@ -15,6 +15,8 @@ from headrace.trainer import scoring
 from headrace.trainer.peers import Peers
 from headrace.trainer.samples import Reading, check_positive
 
+MOST_TABLE_BYTES = 1 << 30  # Hash tables that take more than this stay in their files.
+
 
 class Model:
     """An exported model, as `load` returns it. Several threads may use one."""
@@ -23,7 +25,11 @@ class Model:
         executor, self._scope = Executor(choose_place(device)), Scope()
         with open_model(as_path(path)) as folder:
             model = folder.model()
-            folder.load(model.weights, self._scope, executor.backend)
+            tables = [x.name for x in model.weights if x.is_hashed]
+            mapped_tables = tables if sum(map(folder.bytes_of, tables)) > MOST_TABLE_BYTES else []
+            loaded = [x for x in model.weights if x.name not in mapped_tables]
+            folder.load(loaded, self._scope, executor.backend)
+            self._scope.tensors |= {name: folder.mapped(name) for name in mapped_tables}
         self.program, self.inputs, self.outputs = model.program, model.inputs, model.outputs
         self.mapping = folder.mapping
         self.parameters = Parameters(self.program, self._scope)

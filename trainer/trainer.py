@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from headrace.core.backends import Place, choose_place
 from headrace.core.executor import Executor, Feed
+from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable
 from headrace.core.job import KEEP_CHECKPOINTS, ROLE
 from headrace.core.notices import say
@@ -35,7 +36,7 @@ from headrace.trainer import scoring
 from headrace.trainer.callbacks import Callback, History, Pause
 from headrace.trainer.calls import Calls
 from headrace.trainer.fitting import Fit
-from headrace.trainer.forwarded import Forwarded
+from headrace.trainer.forwarded import forwarded
 from headrace.trainer.group import Group
 from headrace.trainer.local import LocalGroup
 from headrace.trainer.metrics import Mean, Metric
@@ -107,14 +108,13 @@ class Trainer:
 
         scope = Scope()
         for parameter in program.all_parameters():
-            scope.tensors[parameter.name] = Forwarded(
+            scope.tensors[parameter.name] = forwarded(
                 parameter, self._calls.read, self._calls.assign
             )
         self.parameters = Parameters(program, scope)
         if self.rank == 0:
-            count = sum(math.prod(self.parameters.get_shape(name)) for name in self.parameters)
             for line in (
-                f"training {count:,} weights on {executor.place}",
+                f"training {_size_of(program)} on {executor.place}",
                 *self._group.start.news,
                 *costly_tables(program),
                 *(share_notice(loss) if self.world_size > 1 else ()),
@@ -343,6 +343,13 @@ def _join(task: Task, job_dir: Path | None) -> Group:
     if group.rank == 0 and job_dir and job_dir.resolve() != group.job_dir:
         say(f"the checkpoints are the launcher's, in {group.job_dir}, and not in {job_dir}")
     return group
+
+
+def _size_of(program: Program) -> str:
+    matrices = [x for x in program.all_parameters() if not x.is_hashed]
+    weights = f"{sum(math.prod(x.shape or ()) for x in matrices):,} weights"
+    tables = len(program.all_parameters()) - len(matrices)
+    return f"{weights} and {tables} hash table{'s' * (tables > 1)}" if tables else weights
 
 
 def _finalise(group: Group) -> None:

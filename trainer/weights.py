@@ -1,21 +1,23 @@
 """A Trainer's weights a stretch at a time, so that no table is ever whole in a trainer."""
 
+import json
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-
-import numpy as np
 
 from headrace.core.errors import ProgramError
 from headrace.core.ir.program import Program
 from headrace.core.ir.slicing import pruned
 from headrace.core.ir.variable import Parameter, Variable
-from headrace.core.saving.saved import TensorType
-from headrace.core.saving.weights import open_weights, write_weights
+from headrace.core.saving.saved import Stretch, TensorType
+from headrace.core.saving.weights import open_weights, write_tensors
 from headrace.core.scope import Stored
+from headrace.core.tables.slots import NOTHING
+from headrace.core.tables.stored import Keyed
 from headrace.core.transpiler.plan import written_state
-from headrace.trainer.forwarded import Forwarded
+from headrace.trainer.forwarded import forwarded
 from headrace.trainer.group import Group
 from headrace.trainer.peers import Peers
 from headrace.trainer.task import Task
@@ -24,7 +26,7 @@ from headrace.trainer.task import Task
 def trained(task: Task, group: Group) -> dict[str, Stored]:
     """The parameters and the state that the model writes, without the optimizer's."""
     variables = [*task.program.all_parameters(), *written_state(task.program)]
-    return {x.name: Forwarded(x, group.read, group.assign) for x in variables}
+    return {x.name: forwarded(x, group.read, group.assign) for x in variables}
 
 
 def stored(
@@ -59,28 +61,26 @@ class KeptWeights(ExitStack):
         return self._given
 
     def keep(self) -> None:
-        def write() -> None:
-            write_weights(
-                self._path,
-                self._types,
-                lambda name: map(self._tensors[name].read_rows, self._types[name].stretches()),
-            )
-
-        self._peers.once(write)
+        self._peers.once(lambda: write_tensors(self._path, self._tensors.values()))
 
     def restore(self) -> None:
-        """An assignment takes rank 0's values, so the others need none."""
-        self._peers.once(self._verify)
+        """An assignment takes rank 0's values, so the others need only know how many there are."""
+        counts = self._peers.gather(bytes if self._peers.rank else self._count_stretches)[0]
+        for tensor in self._tensors.values():
+            if isinstance(tensor, Keyed):
+                tensor.clear()
         if self._peers.rank:
-            for name, kind in self._types.items():
-                for rows in kind.stretches():
-                    self._tensors[name].write_rows(rows, np.empty(0, kind.dtype))
+            for name, count in json.loads(counts).items():
+                rows = NOTHING if self._types[name].is_hashed else range(0)
+                for _ in range(count):
+                    Stretch(name, rows, NOTHING).write_to(self._tensors[name])
             return
         with open_weights(self._path) as file:
-            for name, rows, values in file.stretches(self._types):
-                self._tensors[name].write_rows(rows, values.ravel())
+            for stretch in file.stretches(self._types):
+                stretch.write_to(self._tensors[stretch.name])
 
-    def _verify(self) -> None:
+    def _count_stretches(self) -> bytes:
+        """This verifies them too."""
         with open_weights(self._path) as file:
             file.check_fits(self._types)
-            file.verify(self._types)
+            return json.dumps(Counter(x.name for x in file.stretches(self._types))).encode()

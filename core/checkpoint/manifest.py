@@ -12,6 +12,7 @@ from google.protobuf import json_format
 
 from headrace.core.errors import CheckpointError
 from headrace.core.files import write_whole
+from headrace.core.graph.values import HASHED
 from headrace.core.ir.variable import DTYPES
 from headrace.proto import checkpoint_pb2 as pb
 
@@ -57,7 +58,13 @@ def rows_of(piece: pb.Piece) -> range:
 
 
 def key_of(piece: pb.Piece) -> str:
-    return f"{piece.tensor}[{piece.start}:{piece.stop}:{piece.step}]"
+    kind = f".{pb.Piece.Kind.Name(piece.kind).lower()}-{piece.first_slot}" if piece.kind else ""
+    return f"{piece.tensor}[{piece.start}:{piece.stop}:{piece.step}]{kind}"
+
+
+def saved_rows(manifest: pb.Manifest, table: str) -> int:
+    """How many a hash table has."""
+    return sum(x.rows for part in manifest.parts for x in part.pieces if x.tensor == table)
 
 
 def _checksum(content: Any) -> str:
@@ -67,9 +74,12 @@ def _checksum(content: Any) -> str:
 def _check(manifest: pb.Manifest) -> None:
     tensors = {tensor.name: tensor for tensor in manifest.model.tensors}
     for tensor in tensors.values():
-        if tensor.dtype not in DTYPES or not tensor.shape or 0 in tensor.shape:
+        hashed = len(tensor.shape) == 2 and tensor.shape[0] == HASHED
+        if tensor.dtype not in DTYPES or min(tensor.shape[hashed:], default=0) < 1:
             raise ValueError(f"{tensor.name!r} is {tensor.dtype}{list(tensor.shape)}")
-    needed = sum(math.prod(t.shape) * np.dtype(t.dtype).itemsize for t in tensors.values())
+    heights = {name: t.buckets or max(t.shape[0], 0) for name, t in tensors.items()}
+    matrices = [tensor for tensor in tensors.values() if tensor.shape[0] != HASHED]
+    needed = sum(math.prod(t.shape) * np.dtype(t.dtype).itemsize for t in matrices)
     if needed > min(sum(part.bytes for part in manifest.parts), 1 << 62):
         raise ValueError("its parts are too small for its tensors")
 
@@ -78,12 +88,15 @@ def _check(manifest: pb.Manifest) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", part.file, re.ASCII):
             raise ValueError(f"{part.file!r} is not the name of a file in its folder")
         for piece in part.pieces:
-            height = tensors[piece.tensor].shape[0] if piece.tensor in tensors else 0
-            if not (piece.start < piece.stop <= height and 0 < piece.step < 1 << 32):
+            height = heights.get(piece.tensor, 0)
+            inside = piece.start < piece.stop <= height and 0 < piece.step < 1 << 32
+            if not inside or bool(piece.kind) != (tensors[piece.tensor].shape[0] == HASHED):
                 raise ValueError(f"{key_of(piece)} is no part of any of its tensors")
-            found[piece.tensor] += 0 if piece.is_patch else len(rows_of(piece))
+            if piece.kind in (pb.Piece.MATRIX, pb.Piece.SUMMARY) and not piece.is_patch:
+                found[piece.tensor] += len(rows_of(piece))
     for name, rows in found.items():
-        if rows != tensors[name].shape[0]:
-            raise ValueError(f"it has {rows} of the {tensors[name].shape[0]} rows of {name!r}")
+        if rows != heights[name]:
+            unit = "buckets" if tensors[name].buckets else "rows"
+            raise ValueError(f"it has {rows} of the {heights[name]} {unit} of {name!r}")
     if JOURNAL not in (part.file for part in manifest.parts):
         raise ValueError("it lists no journal")

@@ -7,11 +7,14 @@ from importlib.metadata import version
 
 from headrace.core.checkpoint.reading import Checkpoint, Held
 from headrace.core.errors import CheckpointError
+from headrace.core.graph.values import HASHED
 from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.serde import digest
 from headrace.core.ir.variable import Parameter
 from headrace.core.scope import DeviceTensor, Scope
+from headrace.core.tables.declared import buckets_in
+from headrace.core.tables.stored import Column
 from headrace.core.transpiler.plan import table_names
 from headrace.proto import checkpoint_pb2 as pb
 
@@ -37,6 +40,7 @@ def describe(program: Program, forward_digest: str) -> pb.Model:
             rows_of=variable.rows_of,
             is_table=(variable.rows_of or name) in tables,
             fed_by=sorted(fed_by[name]),
+            buckets=buckets_in(variable),
         )
         for name, variable in block.vars.items()
         if isinstance(variable, Parameter) or (variable.persistable and name in written)
@@ -50,12 +54,16 @@ def describe(program: Program, forward_digest: str) -> pb.Model:
 
 
 def held_in(scope: Scope, model: pb.Model, rows: Mapping[str, range]) -> dict[str, Held]:
-    """The model's tensors that the scope has: the given `rows` of a parameter, or else all."""
-    return {
-        t.name: Held(found, rows.get(t.rows_of or t.name, range(found.dims[0])), t.is_table)
-        for t in model.tensors
-        if isinstance(found := scope.find_var(t.name), DeviceTensor)
-    }
+    """The model's tensors that the scope has: the given `rows` of a parameter, or else all.
+
+    The rows of a hash table are its buckets.
+    """
+    held = {}
+    for t in model.tensors:
+        if isinstance(found := scope.find_var(t.name), DeviceTensor | Column):
+            height = found.table.limits.buckets if isinstance(found, Column) else found.dims[0]
+            held[t.name] = Held(found, rows.get(t.rows_of or t.name, range(height)), t.is_table)
+    return held
 
 
 def check_resumable(checkpoint: Checkpoint, model: pb.Model) -> None:
@@ -73,7 +81,7 @@ def environment(**job: object) -> dict[str, str]:
 
 
 def type_of(tensor: pb.Model.Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"
+    return f"{tensor.dtype}{[None if size == HASHED else size for size in tensor.shape]}"
 
 
 def _changes(old: pb.Model, new: pb.Model) -> Iterator[str]:

@@ -2,9 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,12 @@ from google.protobuf.message import DecodeError
 
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.manifest import JOURNAL, Damaged, key_of, read_manifest, rows_of
+from headrace.core.checkpoint.tables import TableLoader
 from headrace.core.errors import CheckpointError
-from headrace.core.scope import DeviceTensor
+from headrace.core.graph.values import HASHED
+from headrace.core.scope import DeviceTensor, Stored
+from headrace.core.tables.stored import Column
+from headrace.core.tables.table import HashTable
 from headrace.proto import checkpoint_pb2 as pb
 from headrace.proto.journal_pb2 import Journal
 
@@ -23,8 +29,8 @@ from headrace.proto.journal_pb2 import Journal
 class Held:
     """The rows of a whole tensor that one process has."""
 
-    tensor: DeviceTensor
-    rows: range
+    tensor: DeviceTensor | Column
+    rows: range  # Or the buckets of a hash table.
     is_table: bool = False
 
 
@@ -49,9 +55,48 @@ class Checkpoint:
 
         Rows that are beyond the end of a saved tensor stay as they are.
         """
+        resuming = names is None
         names = {name: name for name in targets} if names is None else names
-        wanted = {names[name]: held for name, held in targets.items() if name in names}
-        matrices = {name: self._matrix(name, held.tensor) for name, held in wanted.items()}
+        matrices: dict[str, tuple[DeviceTensor, range]] = {}
+        tables: defaultdict[tuple[HashTable, range], dict[str, pb.Model.Tensor]] = defaultdict(dict)
+        for name in filter(names.__contains__, targets):
+            target, rows = targets[name].tensor, targets[name].rows
+            saved = self._fitting(names[name], target)
+            if isinstance(target, Column):
+                tables[target.table, rows][name] = saved
+            else:
+                matrices[saved.name] = target, rows
+        self._load_matrices(matrices)
+        for (table, buckets), columns in tables.items():
+            self._load_table(TableLoader(table, buckets, columns, resuming))
+
+    def _fitting(self, name: str, target: Stored) -> pb.Model.Tensor:
+        saved = self.tensors.get(name)
+        if (
+            not saved
+            or (saved.dtype, *saved.shape[1:]) != (target.dtype.name, *target.dims[1:])
+            or saved.shape[0] == HASHED != target.dims[0]
+        ):
+            raise CheckpointError(f"{self.path} has no {name!r} that fits {target.name!r}")
+        return saved
+
+    def _load_matrices(self, wanted: Mapping[str, tuple[DeviceTensor, range]]) -> None:
+        """Into a target's own memory if that is on the host, so that it is never there twice."""
+        matrices = {
+            name: (x.array if isinstance(x.array, np.ndarray) else x.read()).reshape(x.dims)
+            for name, (x, _) in wanted.items()
+        }
+        held = {name: rows for name, (_, rows) in wanted.items()}
+        for name, rows, data in self._saved_rows(held):
+            _copy_rows(rows, data, held[name], matrices[name])
+        for name, (target, _) in wanted.items():
+            if not isinstance(target.array, np.ndarray):
+                target.write(matrices[name].ravel())
+
+    def _saved_rows(
+        self, wanted: Mapping[str, range]
+    ) -> Iterator[tuple[str, range | HostArray, HostArray]]:
+        """The pieces that may have some of the wanted rows. Later ones replace earlier ones."""
         for patches in (False, True):
             for part in self.manifest.parts:
                 pieces = [
@@ -59,23 +104,38 @@ class Checkpoint:
                     for piece in part.pieces
                     if piece.is_patch == patches
                     and piece.tensor in wanted
-                    and _may_overlap(rows_of(piece), wanted[piece.tensor].rows)
+                    and _may_overlap(rows_of(piece), wanted[piece.tensor])
                 ]
                 arrays = self._arrays(part) if pieces else {}
                 for piece in pieces:
-                    rows, data = self._piece(piece, arrays)
-                    _copy_rows(rows, data, wanted[piece.tensor].rows, matrices[piece.tensor])
-        for name, held in wanted.items():
-            if not isinstance(held.tensor.array, np.ndarray):
-                held.tensor.write(matrices[name].ravel())
+                    yield piece.tensor, *self._piece(piece, arrays)
 
-    def _matrix(self, name: str, target: DeviceTensor) -> HostArray:
-        """The target's own memory if that is on the host, so that a shard is never there twice."""
-        saved = self.tensors.get(name)
-        if not saved or (saved.dtype, *saved.shape[1:]) != (target.dtype.name, *target.dims[1:]):
-            raise CheckpointError(f"{self.path} has no {name!r} that fits {target.name!r}")
-        flat: HostArray = target.array if isinstance(target.array, np.ndarray) else target.read()
-        return flat.reshape(target.dims)
+    def _load_table(self, loader: TableLoader) -> None:
+        saved = loader.columns[loader.table.name]
+        if saved.shape[0] != HASHED:
+            names = {source.name: name for name, source in loader.columns.items()}
+            every = dict.fromkeys(names, range(saved.shape[0]))
+            for source, rows, data in self._saved_rows(every):
+                loader.load_matrix(names[source], np.array(rows), data)
+            return
+        rehashed = saved.buckets != loader.table.limits.buckets
+        pieces = [
+            (piece, k)
+            for k, part in enumerate(self.manifest.parts)
+            for piece in part.pieces
+            if piece.tensor == saved.name
+            and (rehashed or _may_overlap(rows_of(piece), loader.buckets))
+        ]
+        patches = {key_of(piece): k for piece, k in pieces if piece.is_patch}
+        # One file has a stretch, and the other its patch along with those of the next ones.
+        arrays = lru_cache(2)(lambda k: self._arrays(self.manifest.parts[k]))
+        for piece, k in sorted(pieces, key=lambda found: found[0].kind):
+            if not piece.is_patch:
+                key = key_of(piece)
+                try:
+                    loader.load(piece, arrays(k), arrays(patches[key]) if key in patches else {})
+                except (ValueError, LookupError, TypeError):
+                    raise Damaged(self.path, f"{key} is not what the manifest says") from None
 
     def _piece(
         self, piece: pb.Piece, arrays: Mapping[str, HostArray]

@@ -1,5 +1,6 @@
 """Matching a model's tensors with those of another job's checkpoint, for `init_from`."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from fnmatch import fnmatchcase
 from headrace.core.checkpoint.model import type_of
 from headrace.core.checkpoint.reading import Checkpoint
 from headrace.core.errors import CheckpointError
+from headrace.core.graph.values import HASHED
 from headrace.proto.checkpoint_pb2 import Model
 
 _AUTOMATIC = re.compile(r"\w+_\d+\.[wb]_\d+")  # Such as fc_2.w_0, which counts the layers before.
@@ -36,7 +38,7 @@ def match(
     for tensor in old.values():
         name = _renamed(tensor, rename)
         chosen = (tensor.rows_of or tensor.name) in rename
-        if _listed(tensor, skip) and not chosen:
+        if _is_skipped(tensor, skip, chosen):
             continue
         if name in sources:
             problems.append(f"both {sources[name].name!r} and {tensor.name!r} would fill {name!r}")
@@ -48,7 +50,7 @@ def match(
     for name, tensor in new.items():
         source, owner = sources.get(name), tensor.rows_of or name
         chosen = owner in rename.values()
-        if _listed(tensor, skip) and not (chosen and _listed_as_parameter(tensor, skip)):
+        if _is_skipped(tensor, skip, chosen):
             fresh += [name] * tensor.is_parameter
         elif tensor.rows_of and tensor.rows_of not in names:
             continue  # Its parameter has been found at fault already.
@@ -85,7 +87,8 @@ def _misfit(old: Model.Tensor, new: Model.Tensor, may_grow: bool, chosen: bool) 
             "the automatic names seem to have shifted; rename it, to itself if they have not"
         )
     same_rows = (old.dtype, *old.shape[1:]) == (new.dtype, *new.shape[1:])
-    if same_rows and (old.shape[0] == new.shape[0] or (may_grow and old.shape[0] < new.shape[0])):
+    was, now = (math.inf if x.shape[0] == HASHED else x.shape[0] for x in (old, new))
+    if same_rows and (was == now or (may_grow and was < now)):
         return None
     return f"{new.name!r} is {type_of(new)}, but {old.name!r} was saved as {type_of(old)}"
 
@@ -122,6 +125,11 @@ def _renamed(tensor: Model.Tensor, rename: Mapping[str, str]) -> str:
         before, _, after = tensor.name.rpartition(f"{tensor.rows_of}.")
         return f"{before}{rename[tensor.rows_of]}.{after}"
     return rename.get(tensor.name, tensor.name)
+
+
+def _is_skipped(tensor: Model.Tensor, skip: list[str], is_renamed: bool) -> bool:
+    """Renaming a parameter outweighs skipping it, but not skipping its state."""
+    return _listed(tensor, skip) and not (is_renamed and _listed_as_parameter(tensor, skip))
 
 
 def _listed(tensor: Model.Tensor, patterns: list[str]) -> bool:

@@ -6,31 +6,32 @@ checkpoints keep separate files, so that no damaged file can harm two in a row.
 """
 
 import hashlib
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import safetensors.numpy
 
 from headrace.core.backends.base import HostArray
 from headrace.core.checkpoint.manifest import JOURNAL, key_of
 from headrace.core.checkpoint.reading import Held
+from headrace.core.checkpoint.stretches import Stretch, row_stretches
+from headrace.core.checkpoint.tables import table_stretches
 from headrace.core.errors import CheckpointError
 from headrace.core.files import write_whole
+from headrace.core.tables.stored import Column
 from headrace.proto import checkpoint_pb2 as pb
 
 PART_BYTES = 16 << 20
 BUFFERED_PARTS = 16  # Training waits for the disk only while more than these are unwritten.
 _SMALLEST_PATCHED = 1 << 20
-_MOST_CHANGED = 1 / 3  # With more of its rows in the patch, a stretch is written afresh.
 
 Later = Callable[[], pb.Part]
 
@@ -39,7 +40,7 @@ Later = Callable[[], pb.Part]
 class _Base:
     """A stretch as it was last written in full."""
 
-    hashes: HostArray  # One for each row.
+    mark: Any
     part: Later
     path: Path
 
@@ -76,23 +77,24 @@ class ShardWriter:
         self._bases.append({})
 
         with writing_to(draft):
-            for piece, data, patchable in self._stretches():
-                key = key_of(piece)
-                arrays = {key: data}
-                if patchable:
-                    path, hashes = draft / next(names), _row_hashes(data)
-                    patch = _patch(old.get(key), hashes)
-                    if patch is None:
-                        part = write(path, _Bundle().add(piece, arrays))
+            for stretch in self._stretches():
+                piece, key = stretch.piece, key_of(stretch.piece)
+                if stretch.bytes < _SMALLEST_PATCHED:
+                    arrays = stretch.whole()
+                else:
+                    path, base = draft / next(names), old.get(key)
+                    patch = stretch.patch(base.mark) if base and base.path.exists() else None
+                    if base and patch is not None:
+                        os.link(base.path, path)
+                        mark, part = base.mark, _renamed(base.part(), path.name)
                     else:
-                        os.link(old[key].path, path)
-                        hashes, part = old[key].hashes, _renamed(old[key].part(), path.name)
-                    new[key] = _Base(hashes, part, draft.with_suffix("") / path.name)
+                        mark = stretch.mark()
+                        part = write(path, _Bundle().add(piece, stretch.whole()))
+                    new[key] = _Base(mark, part, draft.with_suffix("") / path.name)
                     parts.append(part)
-                    if patch is None or not len(patch):
+                    if not patch:
                         continue
-                    piece.is_patch = True
-                    arrays = {f"{key}.places": patch, f"{key}.rows": data[patch]}
+                    piece.is_patch, arrays = True, patch
                 if shared.pieces and shared.size + _size(arrays) > PART_BYTES:
                     parts.append(write(draft / next(names), shared))
                     shared = _Bundle()
@@ -109,17 +111,12 @@ class ShardWriter:
 
         return finish
 
-    def _stretches(self) -> Iterator[tuple[pb.Piece, HostArray, bool]]:
-        """A copy of each, and whether it is worth saving by its changed rows."""
+    def _stretches(self) -> Iterator[Stretch]:
         for name, held in self._held.items():
-            tensor, width = held.tensor, math.prod(held.tensor.dims[1:])
-            height = max(PART_BYTES // (width * tensor.dtype.itemsize), 1)
-            for top in range(0, len(held.rows), height):
-                rows = held.rows[top : top + height]
-                data = tensor.backend.download(tensor.array[top * width :][: len(rows) * width])
-                piece = pb.Piece(tensor=name, start=rows[0], stop=rows[-1] + 1, step=rows.step)
-                patchable = held.is_table and data.nbytes >= _SMALLEST_PATCHED
-                yield piece, data.reshape(len(rows), *tensor.dims[1:]), patchable
+            if not isinstance(held.tensor, Column):
+                yield from row_stretches(name, held.tensor, held.rows, held.is_table, PART_BYTES)
+            elif name == held.tensor.table.name:  # Its optimizer's state goes with it.
+                yield from table_stretches(name, held.tensor.table, held.rows, PART_BYTES)
 
     def _write_later(self, path: Path, content: _Bundle | bytes) -> Later:
         self._room.acquire()
@@ -149,26 +146,6 @@ def _write_now(path: Path, content: _Bundle | bytes) -> Later:
 
 def _renamed(part: pb.Part, file: str) -> Later:
     return partial(pb.Part, file=file, bytes=part.bytes, sha256=part.sha256, pieces=part.pieces)
-
-
-def _patch(base: _Base | None, hashes: HostArray) -> HostArray | None:
-    """The rows that differ from the base, unless a patch is no use."""
-    if base is None or not base.path.exists():
-        return None
-    changed = np.flatnonzero(base.hashes != hashes)
-    return changed if len(changed) <= _MOST_CHANGED * len(hashes) else None
-
-
-def _row_hashes(data: HostArray) -> HostArray:
-    """Comparing these finds changed rows whatever changed them, and costs a step nothing."""
-    words = data.reshape(len(data), -1).view(np.uint32)
-    hashes: HostArray = np.einsum("ij,j->i", words, _multipliers(words.shape[1]))
-    return hashes
-
-
-@cache
-def _multipliers(count: int) -> HostArray:
-    return np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64) | np.uint64(1)
 
 
 def _size(arrays: Mapping[str, HostArray]) -> int:

@@ -47,6 +47,8 @@ def _graph(model: Inference) -> tuple[onnx.GraphProto, list[str]]:
     for operator in (op for each in model.program.blocks for op in each.ops):
         if operator.type == "recurrent":
             raise refusal(operator.site, "it is a loop over sequences")
+        if operator.type == "hash_lookup":
+            raise refusal(operator.site, "it looks ids up in a hash table")
     if taken := [name for name in block.vars if name[:1] == PREFIX and name[1:].isdecimal()]:
         raise ProgramError(f"rename {taken[0]!r}: the ONNX graph has such names of its own")
     lowered = lower(model.program, list(map(block.var, dict.fromkeys(model.outputs))))

@@ -1,7 +1,7 @@
 """Hash tables in a graph. A column of one is a matrix whose height is HASHED.
 
 Its rows are gathered and updated like any table's, but by key: every int64 is one, so -1 does not
-mean "no row". No kernel may see such a matrix, since at run time it is a `tables.stored.Column`.
+mean "no row". No kernel may see such a matrix, since at run time it is a `tables.stored.Local`.
 """
 
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from headrace.core.graph.nodes import emit, record
 from headrace.core.graph.values import Rows, Value, as_value, tensor
 from headrace.core.primitives.basic import Host
 from headrace.core.primitives.indices import Index
+from headrace.core.tables.stored import Column, Local, View
 from headrace.core.tables.table import Fill, HashTable
 
 
@@ -39,12 +40,12 @@ class NewColumn:
 
 def read(column: Value, keys: Value, training: bool) -> Value:
     rows = tensor(column.dtype, keys.dims[0], column.dims[1])
-    return emit(TableCall([column, keys], [rows], _read, (training,)))
+    view = View.TRAINING if training else View.ROWS
+    return emit(TableCall([column, keys], [rows], _read, (view,)))
 
 
-def _read(training: bool, column: Any, keys: Index) -> HostArray:
-    values: HostArray = column.table.read(column.name, keys, training)
-    return values
+def _read(view: View, column: Local, keys: Index) -> HostArray:
+    return column.look(keys, view)
 
 
 def store_columns(written: Mapping[Value, Value | Rows], only_if: Value | None) -> None:
@@ -63,9 +64,8 @@ def store_columns(written: Mapping[Value, Value | Rows], only_if: Value | None) 
         record(Apply([only_if or as_value(1), keys, *updates, *data], [], _apply))
 
 
-def _create(column: Any, new: NewColumn) -> None:
-    column.table = new.table
-    new.table.add_column(column.name, column.dtype.name, column.dims[1], new.fill)
+def _create(column: Column, new: NewColumn) -> None:
+    column.join(new.table, new.fill)
 
 
 def _apply(wanted: HostArray | int, keys: Index, *rest: Any) -> None:

@@ -15,11 +15,18 @@ import numpy as np
 from headrace.core.backends.base import Backend, HostArray
 from headrace.core.errors import ProgramError
 from headrace.core.files import sync
+from headrace.core.graph.values import HASHED
 from headrace.core.ir.variable import Variable
+from headrace.core.primitives.indices import Index, distinct
 from headrace.core.scope import DeviceTensor, Scope, Stored
+from headrace.core.tables.limits import Limits
+from headrace.core.tables.slots import NOTHING
+from headrace.core.tables.stored import Column, Keyed
+from headrace.core.tables.table import Fill, HashTable
 
 AnyPath = str | os.PathLike[str]
 STRETCH_BYTES = 16 << 20
+IDS = "@ids"  # In a file, a hash table is a matrix and, under its name and this, each row's id.
 DRAFT = ".headrace-draft-"
 _MOST_LISTED = 10
 
@@ -38,8 +45,17 @@ class TensorType(NamedTuple):
         return TensorType(tensor.dtype.name, shape)
 
     @property
+    def is_hashed(self) -> bool:
+        return self.shape[:1] == (HASHED,)
+
+    @property
     def bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """In a hash table a row has its id beside it."""
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize + 8 * self.is_hashed
 
     def stretches(self) -> Iterator[range]:
         """Its rows, in runs that are small enough to hold. They depend on nothing else."""
@@ -48,13 +64,41 @@ class TensorType(NamedTuple):
         return (rows[top : top + height] for top in rows[::height])
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}{[None if size == HASHED else size for size in self.shape]}"
 
 
 class Stretch(NamedTuple):
     name: str
-    rows: range
+    rows: range | Index  # A hash table's are ids.
     values: HostArray
+
+    def write_to(self, target: Stored) -> None:
+        if isinstance(self.rows, range):
+            target.write_rows(self.rows, self.values.ravel())
+        else:
+            assert isinstance(target, Keyed)
+            target.assign(self.rows, self.values.ravel())
+
+
+def runs_of(tensor: Stored) -> Iterator[range | Index]:
+    """Its rows, in runs that are small enough to hold."""
+    kind = TensorType.of(tensor)
+    if isinstance(tensor, Keyed):
+        return tensor.runs(max(STRETCH_BYTES // kind.row_bytes, 1))
+    return kind.stretches()
+
+
+def read_run(tensor: Stored, rows: range | Index) -> HostArray:
+    if isinstance(rows, range):
+        return tensor.read_rows(rows)
+    assert isinstance(tensor, Keyed)
+    return tensor.look(rows)
+
+
+def checked_ids(name: str, ids: HostArray, count: int) -> Index:
+    if (ids.dtype.name, ids.shape) != ("int64", (count,)) or distinct(None, ids)[0] < count:
+        raise ValueError(f"{name + IDS!r} is not a distinct int64 for each row of {name!r}")
+    return ids
 
 
 class Saved(ABC):
@@ -73,8 +117,16 @@ class Saved(ABC):
     def read(self, name: str) -> HostArray:
         whole = np.empty(self.types[name].shape, self.types[name].dtype)
         for _, rows, values in self.stretches([name]):
-            whole[rows.start : rows.stop] = values
+            whole[rows[0] : rows[-1] + 1] = values
         return whole
+
+    def arrays(self, name: str) -> dict[str, HostArray]:
+        """A tensor by its name or, for a hash table, its rows and their ids."""
+        if not (kind := self.types[name]).is_hashed:
+            return {name: self.read(name)}
+        none = Stretch(name, NOTHING, np.empty((0, kind.shape[1]), kind.dtype))
+        _, ids, rows = zip(none, *self.stretches([name]), strict=True)
+        return {name: np.concatenate(rows), name + IDS: np.concatenate(ids)}
 
     def check_fits(
         self, wanted: Mapping[str, TensorType], others: Collection[str] | None = None
@@ -98,7 +150,8 @@ class Saved(ABC):
 
     def load(self, variables: Iterable[Variable], scope: Scope, backend: Backend) -> None:
         """It changes nothing unless all is well. What servers hold is assigned to there."""
-        wanted = {variable.name: TensorType.of(variable) for variable in variables}
+        named = {variable.name: variable for variable in variables}
+        wanted = {name: TensorType.of(variable) for name, variable in named.items()}
         self.check_fits(wanted)
         if not scope.tensors.keys().isdisjoint(wanted):
             self.verify(wanted)
@@ -107,11 +160,28 @@ class Saved(ABC):
             held = scope.find_var(name)
             fits = held and TensorType.of(held) == kind
             if not held or not fits or getattr(held, "backend", backend) is not backend:
-                held = DeviceTensor(name, kind.shape, np.dtype(kind.dtype), backend)
+                held = _blank(named[name], backend)
             targets[name] = held
-        for name, rows, values in self.stretches(wanted):
-            targets[name].write_rows(rows, values.ravel())
+        for name, target in targets.items():
+            if isinstance(target, Keyed) and not named[name].rows_of:
+                target.clear()
+        for stretch in self.stretches(wanted):
+            stretch.write_to(targets[stretch.name])
         scope.tensors.update(targets)
+
+
+def _blank(variable: Variable, backend: Backend) -> Stored:
+    name, shape = variable.name, variable.shape or ()
+    if not variable.is_hashed:
+        return DeviceTensor(name, shape, variable.dtype, backend)
+    if variable.block.program.startup.global_block().has_var(name):
+        raise ProgramError(
+            f"run the startup program before loading the hash table {name!r}: only that knows "
+            "its limits and how new rows start"
+        )
+    column = Column(name, shape[1], variable.dtype)
+    column.join(HashTable(Limits()), Fill())
+    return column
 
 
 def as_path(path: AnyPath) -> Path:

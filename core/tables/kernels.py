@@ -19,6 +19,49 @@ def hash_to_buckets(keys: Array, buckets: int, out: Array) -> None:
 
 
 @host_kernel
+def hash_keys(keys: Array, out: Array) -> None:
+    """No two keys have the same hash."""
+    for k in range(len(keys)):
+        out[k] = mix(0, keys[k])
+
+
+@host_kernel
+def select(held: Array, used: Array, chosen: Array, end: int, slots: Array) -> int:
+    """The slots before `end` that a key of a chosen bucket uses. `slots` has one place to spare."""
+    count = 0
+    for slot in range(end):
+        bucket = (((mix(0, held[slot]) >> 32) & 0xFFFFFFFF) * len(chosen)) >> 32
+        slots[count] = slot
+        count += int64(used[slot] > 0) & int64(chosen[bucket])
+    return count
+
+
+@host_kernel
+def search(hashes: Array, held: Array, slots: Array) -> None:
+    """Find keys by their hashes among `held`, which is in the order of those.
+
+    Hashes are spread evenly, so a guess by proportion lands close. Every third probe halves the
+    range instead, which bounds the work for any keys.
+    """
+    for k in range(len(hashes)):
+        low, high, wanted = 0, len(held), hashes[k]
+        lowest, highest = float(uint64(mix(0, held[0]))), float(uint64(mix(0, held[high - 1])))
+        slots[k], probes = -1, 0
+        while low < high:
+            probes += 1
+            share = (float(wanted) - lowest) / (highest - lowest + 1) if probes % 3 else 0.5
+            place = low + int64(min(max(share, 0.0), 1.0) * (high - 1 - low))
+            found = uint64(mix(0, held[place]))
+            if found == wanted:
+                slots[k] = place
+                break
+            if found < wanted:
+                low, lowest = place + 1, float(found)
+            else:
+                high, highest = place, float(found)
+
+
+@host_kernel
 def find(keys: Array, index: Array, mask: int, held: Array, slots: Array) -> None:
     """No load of the first two loops waits for another, so their cache misses overlap."""
     for k in range(len(keys)):

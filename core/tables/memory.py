@@ -1,6 +1,7 @@
 """Arrays that grow without ever being in memory twice."""
 
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -20,7 +21,7 @@ class Growing:
     def __init__(self, dtype: DTypeLike, width: int = 1, rows: int = 1) -> None:
         self.dtype, self.width = np.dtype(dtype), width
         self.row_bytes = width * self.dtype.itemsize
-        self._pages = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._pages = _mapped(mmap.PAGESIZE)
         self.flat: HostArray = np.frombuffer(self._pages, self.dtype)
         self.reserve(rows)
 
@@ -28,20 +29,27 @@ class Growing:
         if rows * self.width <= len(self.flat):
             return
         needed = max(rows * self.row_bytes, len(self._pages) * 5 // 4)
-        is_large = needed >= 2 * _HUGE_PAGE
-        size = needed + -needed % (_HUGE_PAGE if is_large else mmap.PAGESIZE)
+        size = needed + -needed % (_HUGE_PAGE if needed >= 2 * _HUGE_PAGE else mmap.PAGESIZE)
         del self.flat
         try:
-            self._pages.resize(size)
+            self._pages = _resized(self._pages, size)
         except OSError:
             raise MemoryError(f"a hash table cannot grow to {rows:,} rows") from None
         finally:
             self.flat = np.frombuffer(self._pages, self.dtype)
-        if is_large:
-            _ask_for_huge_pages(self._pages)
 
 
-def _ask_for_huge_pages(pages: mmap.mmap) -> None:
-    """With small pages, every row that is looked up also misses the TLB."""
-    with suppress(OSError):  # The kernel may have been built without them.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+def _mapped(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def _resized(pages: mmap.mmap, size: int) -> mmap.mmap:
+    if sys.platform != "linux":  # No other system can remap them.
+        larger = _mapped(size)
+        larger[: len(pages)] = pages
+        return larger
+    pages.resize(size)
+    if size >= 2 * _HUGE_PAGE:  # With small pages, each row that is looked up misses the TLB too.
+        with suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages

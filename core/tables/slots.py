@@ -10,15 +10,29 @@ from headrace.core.tables import kernels
 from headrace.core.tables.memory import Growing
 
 MOST_SLOTS = (1 << 31) - 1024  # Slots are kept as int32.
+MOST_OVERHEAD = 34  # Bytes for a slot: 8 of key, 4 of time, 8 of links and up to 14 of index.
 _MOST_LOAD = 0.6  # Of the index.
 _AT_ONCE = 1 << 16  # Work on all slots goes in runs of this many, to need no memory of its own.
-_NOWHERE = np.empty(0, np.int64)
+NOTHING = np.empty(0, np.int64)
+
+
+def hashes_of(keys: Index) -> HostArray:
+    """Buckets are ranges of these."""
+    found = np.empty(len(keys), np.uint64)
+    kernels.hash_keys(keys, found)
+    return found
 
 
 def buckets_of(keys: Index, buckets: int) -> Index:
     found = np.empty_like(keys)
     kernels.hash_to_buckets(keys, buckets, found)
     return found
+
+
+def are_in(keys: Index, chosen: range, buckets: int) -> HostArray:
+    """Whether each key is in a server's buckets, which are every so many."""
+    inside: HostArray = buckets_of(keys, buckets) % chosen.step == chosen.start
+    return inside
 
 
 class Slots:
@@ -43,9 +57,12 @@ class Slots:
         self._in_order = False
 
     @property
+    def row_bytes(self) -> int:
+        return sum(array.row_bytes for array in (self.keys, self.used, *self.columns.values()))
+
+    @property
     def bytes(self) -> int:
-        arrays = [self.keys, self.used, *self.columns.values(), *filter(None, [self._links])]
-        per_slot = sum(array.row_bytes for array in arrays)
+        per_slot = self.row_bytes + (self._links.row_bytes if self._links else 0)
         return self.end * per_slot + 4 * (self._mask + 1 + self.end - self.count)
 
     def add_column(self, name: str, dtype: str, width: int) -> None:
@@ -101,7 +118,7 @@ class Slots:
     def remove(self, slots: Index) -> None:
         kernels.strike(slots, self._index.flat, self._mask, self.keys.flat)
         if self._links and self._in_order:
-            kernels.relink(slots + len(self.sizes), _NOWHERE, self._links.flat)
+            kernels.relink(slots + len(self.sizes), NOTHING, self._links.flat)
         self._free.flat[self.end - self.count :][: len(slots)] = slots
         self.used.flat[slots] = 0
         self.count -= len(slots)
@@ -137,7 +154,8 @@ class Slots:
     def in_buckets(self, buckets: Index) -> Index:
         chosen = np.zeros(len(self.sizes), bool)
         chosen[buckets] = True
-        return np.concatenate([_NOWHERE, *(run[chosen[self._buckets(run)]] for run in self.runs())])
+        slots = np.empty(self.sizes[chosen].sum() + 1, np.int64)
+        return slots[: kernels.select(self.keys.flat, self.used.flat, chosen, self.end, slots)]
 
     def _sort(self, links: Growing) -> None:
         """A sixteenth at a time, since a sort needs more memory than its keys."""

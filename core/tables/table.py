@@ -1,5 +1,6 @@
 """The table itself. Local mode holds all of one, and each server the ids of some buckets."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,8 +19,8 @@ STEPS = "@steps"  # The column that counts the steps of an id which has no row y
 class Fill:
     """What a column of a new row starts as; see `kernels.first_rows`."""
 
-    kind: int
-    shift: float
+    kind: int = kernels.CONSTANT
+    shift: float = 0.0
     scale: float = 0.0
     seed: int = 0
 
@@ -28,18 +29,42 @@ class HashTable:
     """Its columns are the weights and each tensor of their optimizer's state. Arrays are flat.
 
     Reading changes nothing. Rows are made and evicted by `apply`, which is one step of its clock.
+    Threads take turns at its methods, since a change may move all of its memory.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.clock = limits, 1
-        self.rows = Slots(limits.buckets, limits.max_rows, limits.evict_after)
-        self.pending = Slots(limits.buckets, limits.pending_cap, limits.evict_after)
-        self.pending.add_column(STEPS, "int64", 1)
+        self.edits = 0  # Counts the changes that were no steps.
+        self.rows, self.pending = self._no_slots()
         self._fills: dict[str, Fill] = {}
+        self._turn = threading.Lock()
 
     @property
-    def bytes(self) -> int:
-        return self.rows.bytes + self.pending.bytes
+    def name(self) -> str:
+        """That of its weights."""
+        return next(iter(self._fills))
+
+    def counts(self) -> dict[str, int]:
+        """It waits for nobody, so they may be of different steps."""
+        rows, pending = self.rows, self.pending
+        return {
+            "rows": rows.count,
+            "bytes": rows.bytes + pending.bytes,
+            "evicted": int(rows.evicted.sum()),
+            "pending": pending.count,
+            "forgotten": int(pending.evicted.sum()),
+        }
+
+    def squares(self) -> float:
+        """The sum of those of the weights. Steps may come between its runs of rows."""
+        total, held = 0.0, self.rows
+        runs = held.runs()
+        while True:
+            with self._turn:
+                if (slots := next(runs, None)) is None:
+                    return total
+                values = held.take(self.name, slots)
+            total += np.einsum("i,i", values, values, dtype=np.float64)
 
     def add_column(self, name: str, dtype: str, width: int, fill: Fill) -> None:
         self._fills[name] = fill
@@ -49,45 +74,72 @@ class HashTable:
 
     def read(self, name: str, keys: Index, training: bool = False) -> HostArray:
         """A key with no row reads as zeros, unless it is for a step that will give it one."""
-        slots = self.rows.find(keys)
-        values = self.rows.take(name, slots)
-        if training and len(absent := np.flatnonzero(slots < 0)):
-            if self.limits.admit_after > 1:
-                absent = absent[self._steps(keys[absent])[1] >= self.limits.admit_after]
-            self._fill(name, keys, absent, values)
+        with self._turn:
+            slots = self.rows.find(keys)
+            values = self.rows.take(name, slots)
+            if training and len(absent := np.flatnonzero(slots < 0)):
+                if self.limits.admit_after > 1:
+                    absent = absent[self._steps(keys[absent])[1] >= self.limits.admit_after]
+                self._fill(name, keys, absent, values)
         return values
 
     def apply(self, keys: Index, columns: Mapping[str, HostArray]) -> None:
         """Take a step's new values for its distinct keys. Those of keys that stay out are lost."""
-        slots = self.rows.find(keys)
-        absent = np.flatnonzero(slots < 0)
-        self.rows.reserve(len(absent))
-        if self.limits.admit_after > 1:
-            absent = absent[self._admit(keys[absent])]
-        self._write(keys, slots, absent, columns)
-        self.clock += 1
-        self.rows.use(slots[slots >= 0], self.clock)
+        with self._turn:
+            slots = self.rows.find(keys)
+            absent = np.flatnonzero(slots < 0)
+            self.rows.reserve(len(absent))
+            if self.limits.admit_after > 1:
+                absent = absent[self._admit(keys[absent])]
+            self._write(keys, slots, absent, columns)
+            self.clock += 1
+            self.rows.use(slots[slots >= 0], self.clock)
 
     def assign(
         self, keys: Index, columns: Mapping[str, HostArray], used: HostArray | None = None
     ) -> None:
         """Give distinct keys these values, and rows if need be. The next step enforces the cap."""
-        slots = self.rows.find(keys)
-        self._write(keys, slots, np.flatnonzero(slots < 0), columns)
-        self.rows.stamp(slots, self.clock if used is None else used)
-        if self.pending.count:
-            waiting = self.pending.find(keys)
-            self.pending.remove(waiting[waiting >= 0])
+        with self._turn:
+            self.edits += 1
+            slots = self.rows.find(keys)
+            self._write(keys, slots, np.flatnonzero(slots < 0), columns)
+            self.rows.stamp(slots, self.clock if used is None else used)
+            if self.pending.count:
+                waiting = self.pending.find(keys)
+                self.pending.remove(waiting[waiting >= 0])
+
+    def assign_pending(self, keys: Index, steps: HostArray, used: HostArray) -> None:
+        """Go on counting the steps of distinct keys that have no rows."""
+        with self._turn:
+            self.edits += 1
+            slots = self.pending.find(keys)
+            slots[slots < 0] = self.pending.add(keys[slots < 0])
+            self.pending.put(STEPS, slots, steps)
+            self.pending.stamp(slots, used)
+
+    def clear(self) -> None:
+        with self._turn:
+            self.edits += 1
+            rows, pending = self._no_slots()
+            for name, column in self.rows.columns.items():
+                rows.add_column(name, column.dtype.name, column.width)
+            self.rows, self.pending = rows, pending
 
     def keys_in(self, buckets: Index) -> Index:
-        """In rising order."""
-        return np.sort(self.rows.keys.flat[self.rows.in_buckets(buckets)])
+        with self._turn:
+            return self.rows.keys.flat[self.rows.in_buckets(buckets)]
 
     def flagged(self, name: str) -> Index:
         """The keys, in rising order, at which a column of one flag is true."""
-        flags = self.rows.columns[name]
-        slots = np.flatnonzero(flags.flat[: self.rows.end])
-        return np.sort(self.rows.keys.flat[slots[self.rows.used.flat[slots] > 0]])
+        with self._turn:
+            slots = np.flatnonzero(self.rows.columns[name].flat[: self.rows.end])
+            return np.sort(self.rows.keys.flat[slots[self.rows.used.flat[slots] > 0]])
+
+    def _no_slots(self) -> tuple[Slots, Slots]:
+        limits = self.limits
+        pending = Slots(limits.buckets, limits.pending_cap, limits.evict_after)
+        pending.add_column(STEPS, "int64", 1)
+        return Slots(limits.buckets, limits.max_rows, limits.evict_after), pending
 
     def _steps(self, keys: Index) -> tuple[Index, HostArray]:
         """Each key's slot among the pending, and its count of steps if this one uses it."""

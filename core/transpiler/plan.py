@@ -12,7 +12,7 @@ import numpy as np
 from headrace.core.ir.operator import Role
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Parameter, Variable
-from headrace.core.tables.declared import limits_of
+from headrace.core.tables.declared import buckets_in
 
 MIN_BLOCK_SIZE = 8192  # In elements. A parameter of less than two such blocks is not cut.
 
@@ -36,14 +36,19 @@ class Placement:
         return self.width * np.dtype(self.dtype).itemsize
 
     def described(self) -> dict[str, Any]:
-        """For `--json`. A shard's rows are `range(*rows)`."""
+        """For `--json`. A shard's rows are `range(*rows)`; a hash table has none in advance."""
+        about = {"name": self.name, "dtype": self.dtype, "table": self.is_table}
+        if self.buckets:
+            shards: list[dict[str, Any]] = [
+                {"server": server, "rows": None, "bytes": 0} for server in self.rows
+            ]
+            return about | {"shape": [None, self.width], "bytes": 0, "shards": shards}
         shards = [
             {"server": server, "rows": [r.start, r.stop, r.step], "bytes": len(r) * self.row_bytes}
             for server, r in self.rows.items()
         ]
-        about = {"name": self.name, "shape": list(self.shape), "dtype": self.dtype}
         size = self.shape[0] * self.row_bytes
-        return about | {"table": self.is_table, "bytes": size, "shards": shards}
+        return about | {"shape": list(self.shape), "bytes": size, "shards": shards}
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def place(program: Program, servers: int, min_block_size: float = MIN_BLOCK_SIZE
     placements = {}
     for parameter in parameters:
         name, shape = parameter.name, parameter.shape or ()
-        buckets = limits_of(parameter).buckets if parameter.is_hashed else 0
+        buckets = buckets_in(parameter)
         height = buckets or shape[0]
         by_id = {server: range(server, height, servers) for server in range(min(servers, height))}
         rows = stretches.get(name, by_id)

@@ -12,6 +12,8 @@ import numpy as np
 
 import headrace as hr
 from headrace.core.job import own_credentials
+from headrace.core.tables.rows_by_id import RowsById
+from headrace.core.tables.stored import Keyed
 
 from support.jobs import PATIENCE_SECONDS
 
@@ -44,7 +46,18 @@ def train_alone(feeds):
     executor.run(hr.default_startup_program(), scope=scope)
     for feed in feeds:
         executor.run(feed=feed, scope=scope)
-    return {name: np.asarray(tensor) for name, tensor in scope.tensors.items()}
+    return {name: _content(tensor) for name, tensor in scope.tensors.items()}
+
+
+def _content(tensor):
+    """That of a hash table is a dict of its rows."""
+    if not isinstance(tensor, Keyed):
+        return np.asarray(tensor)
+    return {
+        int(key): row
+        for batch in RowsById(tensor).batches()
+        for key, row in zip(*batch, strict=True)
+    }
 
 
 def train_in_threads(feeds_by_trainer, servers, sliced=False):
@@ -76,9 +89,11 @@ def _joined(scopes, plan):
     block, state = hr.default_main_program().global_block(), {}
     for server, scope in enumerate(scopes):
         for name, tensor in scope.tensors.items():
-            variable, part = block.var(name), np.asarray(tensor)
+            variable, part = block.var(name), _content(tensor)
             owner = block.var(variable.rows_of or name)
-            if isinstance(owner, hr.Parameter):
+            if variable.is_hashed:
+                state[name] = state.get(name, {}) | part
+            elif isinstance(owner, hr.Parameter):
                 whole = state.setdefault(name, np.zeros(variable.shape, variable.dtype))
                 whole[plan.held_by(server)[owner.name]] = part
             else:
