@@ -18,13 +18,14 @@ from contextlib import suppress
 
 import psutil
 import with_headrace
+from member import Member
 from workloads import WORKLOADS
 
 import headrace as hr
 
 
 def train(workload):
-    with with_headrace.training(workload, "cpu") as (feed_of, step):
+    with with_headrace.training(workload, "cpu", Member()) as (feed_of, step):
         batches = workload.batches(20, seed=int(os.environ["HEADRACE_RANK"]))
         for feed in itertools.cycle(map(feed_of, batches)):
             step(feed)

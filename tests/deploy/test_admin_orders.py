@@ -31,7 +31,7 @@ ENDLESS = """
 
 
 def endless(parent, *args, **more):
-    options = ["--checkpoint-seconds", 3600]
+    options = ["--checkpoint-seconds", 3600, "--mode", "async" if "async" in args else "sync"]
     return Job(parent, ENDLESS, *args, trainers=2, pservers=2, options=options, **more)
 
 
@@ -56,7 +56,9 @@ def status_once(job, condition):
     return until(look)
 
 
-@pytest.mark.parametrize("update", ["plain", pytest.param("clip", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "update", ["plain", *(pytest.param(x, marks=pytest.mark.long) for x in ("clip", "async"))]
+)
 def test_an_order_reaches_every_shard_at_one_step(tmp_path, update):
     with endless(tmp_path, update) as job:
         admin = hr.Admin(job.job_dir)
