@@ -8,6 +8,16 @@ from types import FrameType
 class ProgramError(ValueError):
     """A model, or the data fed to it, breaks a rule of one of its ops."""
 
+    def as_text(self) -> str:
+        """For another rank or a later run, where the same `except` clauses must catch it."""
+        return f"{type(self).__name__} {self}"
+
+    @staticmethod
+    def from_text(text: str) -> "ProgramError":
+        name, _, message = text.partition(" ")
+        kinds = {kind.__name__: kind for kind in ProgramError.__subclasses__()}
+        return kinds.get(name, ProgramError)(message)
+
 
 class JobError(RuntimeError):
     """A job cannot go on. The message names the process that is the cause."""

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import headrace
+from headrace.trainer.data.fields import Field
 
 HEAD = """\
 # API reference
@@ -83,7 +84,7 @@ def entries(names):
         listed = "".join(f"**`{name}`**, " for name in group).removesuffix(", ")
         arguments = signature(x) and f" `{signature(x)}`"
         yield f"- {listed}{arguments}{described(x) and ': '}{described(x)}"
-        if inspect.isclass(x) and ".data.fields" not in x.__module__:
+        if inspect.isclass(x) and not issubclass(x, Exception | Field):
             yield from members(x, list(filter(inspect.isclass, names.values())))
 
 

@@ -199,7 +199,7 @@ class Calls:
             yield
             done = True
         except ProgramError as error:
-            self._seen.caught(str(error))
+            self._seen.caught(error.as_text())
             raise
         finally:
             self._inside = False
@@ -238,7 +238,7 @@ class Calls:
             self._errors = self._seen.errors(self._place)
         if self._errors:
             self._seen.caught(self._errors[0])
-            raise ProgramError(self._errors.pop(0))
+            raise ProgramError.from_text(self._errors.pop(0))
 
     def _catch_up(self, unfinished: Record | None) -> Record | None:
         self._ahead.clear()

@@ -26,12 +26,10 @@ class Peers:
             if error is self._shared:  # `work` has gathered too, and all have heard of it there.
                 raise
             own = error
-            outcome = f"{type(error).__name__} {error}".encode()
+            outcome = error.as_text().encode()
         outcomes = self._exchange(outcome)
         if failed := next((x for x in outcomes if x[0]), None):
-            name, _, message = failed.decode().partition(" ")
-            kinds = {kind.__name__: kind for kind in ProgramError.__subclasses__()}
-            self._shared = own or kinds.get(name, ProgramError)(message)
+            self._shared = own or ProgramError.from_text(failed.decode())
             raise self._shared
         return [x[1:] for x in outcomes]
 
