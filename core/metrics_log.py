@@ -176,7 +176,7 @@ class _Files:
 def _evaluations(record: Record) -> Iterator[Line]:
     """The result of `evaluate`, or what `fit` has added to its history at each pause."""
     if record.note and record.call.name in ("evaluate", "fit"):
-        note = json.loads(record.note)
+        note = json.loads(record.note) or {}  # In async mode a call begins with a null.
         for entry in note.get("history", ()) if record.call.name == "fit" else [note]:
             own = ("epoch", "step", "loss") if record.call.name == "fit" else ()
             numbers = {k: x for k, x in entry.items() if isinstance(x, int | float)}
