@@ -23,9 +23,10 @@ def host_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiled(function: Callable[..., Any], types: tuple[Any, ...]) -> Callable[..., Any]:
-    from headrace.core.backends.cpu.jit import compile_source, entry_point  # Slow to import.
+    from headrace.core.backends.cpu.calls import callable_of  # LLVM is slow to load.
+    from headrace.core.backends.cpu.machine_code import compile_source
 
     _, _, definition = inspect.getsource(function).partition("\n")
     signature = tuple(np.dtype(t).name + "[]" * isinstance(t, np.dtype) for t in types)
     source = f"from __future__ import annotations\n{definition}"
-    return entry_point(compile_source(function.__name__, source, signature))
+    return callable_of(compile_source(function.__name__, source, signature))

@@ -151,8 +151,7 @@ class _Writer:
     def scan(self, loop: LoopParts) -> None:
         assert loop.schedule is not None
         starts, step, rows = map(self.name, (loop.schedule.starts, loop.step, loop.rows))
-        steps = f"len({starts}) - 2, -1, -1" if loop.reverse else f"len({starts}) - 1"
-        with self.block(f"for {step} in range({steps}):"):
+        with self.block(f"for {step} in {self._steps(loop)}:"):
             self.line(f"first, last = int({starts}[{step}]), int({starts}[{step} + 1])")
             self.line(f"{rows} = last - first")
             for whole, part in loop.slices:
@@ -169,7 +168,7 @@ class _Writer:
 
     def one_sequence(self, loop: LoopParts, starts: Value, scratch: Sequence[Value]) -> None:
         """The scan of sequence `i` alone, which has a part of each scratch tensor to itself."""
-        table, step, steps = map(self.name, (starts, loop.step, starts.dims[0]))
+        table, step = self.name(starts), self.name(loop.step)
         self.line(f"{self.name(loop.rows)} = 1")
         for node in loop.nodes:
             if isinstance(node, Arithmetic):
@@ -179,9 +178,7 @@ class _Writer:
             *((c.arg, c.initial) for c in loop.carries),
         ]:
             self.line(f"{self.name(part)} = {self.name(whole)}[i * {self.size(part.dims)}:]")
-        with self.block(
-            f"for {step} in range({f'{steps} - 1, -1, -1' if loop.reverse else steps}):"
-        ):
+        with self.block(f"for {step} in {self._steps(loop)}:"):
             self.line(f"row = {table}[{step}] + i")
             with self.block(f"if row < {table}[{step} + 1]:"):
                 for whole, part in loop.slices:
@@ -190,6 +187,11 @@ class _Writer:
                 for node in loop.nodes:
                     if not isinstance(node, Arithmetic):
                         self.write(node)
+
+    def _steps(self, loop: LoopParts) -> str:
+        assert loop.schedule is not None
+        steps = self.name(loop.schedule.starts.dims[0])
+        return f"range({steps} - 1, -1, -1)" if loop.reverse else f"range({steps})"
 
     def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
         if targets:

@@ -1,4 +1,4 @@
-"""Generated source as real files in a private folder, which is what lets numba cache it."""
+"""Generated source as real files in a private folder, so that errors can quote it."""
 
 import hashlib
 import importlib.util
@@ -30,14 +30,13 @@ def cache_folder() -> Path:
 def load_module(source: str, context: str, names: dict[str, Any] | None = None) -> ModuleType:
     """Import `source`, with `names` as extra globals.
 
-    `context` must cover all else that the compiled code depends on: numba notices only changes
-    to the file itself.
+    `context` must cover all else that the module depends on.
     """
     name = "headrace_kernel_" + hashlib.sha256(f"{context}\n{source}".encode()).hexdigest()[:32]
     with _importing:
         if name not in sys.modules:
             path = cache_folder() / f"{name}.py"
-            write_once(path, source)  # A new mtime would void numba's cache.
+            write_once(path, source)
             spec = importlib.util.spec_from_file_location(name, path)
             assert spec is not None
             module = importlib.util.module_from_spec(spec)

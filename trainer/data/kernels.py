@@ -1,13 +1,9 @@
 """The two loops over bytes that Arrow does not offer. They release the GIL."""
 
-import inspect
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import numpy as np
 
 from headrace.core.backends.base import HostArray
+from headrace.core.backends.host import host_kernel
 from headrace.core.kernels.dialect import Array, int64, uint64
 from headrace.core.primitives.indices import Index
 
@@ -22,12 +18,11 @@ def find_records(data: bytes, separator: str, tabs: int, final: bool) -> Index:
 
     With no `separator` a record is a line. `tabs` is the number in a row of a TSV file, or 0.
     """
-    scan = _compiled(_scan, "uint8[] int64 int64 int64 int64 int64[]")
     text, capacity = np.frombuffer(data, np.uint8), len(data) // 64 + 1
     while True:
         found = np.empty((capacity, 3), np.int64)
         code = ord(separator) if separator else -1
-        count = scan(text, code, tabs, int(final), LONGEST_ROW, found.ravel())
+        count = _scan(text, code, tabs, int(final), LONGEST_ROW, found.ravel())
         if count < capacity:
             return found[:count]
         capacity *= 8
@@ -36,18 +31,11 @@ def find_records(data: bytes, separator: str, tabs: int, final: bool) -> Index:
 def hash_cells(data: HostArray, offsets: HostArray, seeds: Index) -> Index:
     """An id from 0 to 2**63 - 1 for each cell. The cells are equally long runs, one per seed."""
     ids = np.empty(len(offsets) - 1, np.int64)
-    _compiled(_hash, "uint8[] int32[] int64[] int64[]")(data, offsets, seeds, ids)
+    _hash(data, offsets, seeds, ids)
     return ids
 
 
-@cache
-def _compiled(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
-    from headrace.core.backends.cpu.jit import compile_source, entry_point
-
-    source = "from __future__ import annotations\n" + inspect.getsource(function)
-    return entry_point(compile_source(function.__name__, source, tuple(signature.split())))
-
-
+@host_kernel
 def _scan(text: Array, separator: int, tabs: int, final: int, longest: int, found: Array) -> int:
     tab, newline, carriage, dos_end, space, quote = 9, 10, 13, 26, 32, 34
     blank, plain, loose = 0, 1, 2
@@ -101,6 +89,7 @@ def _scan(text: Array, separator: int, tabs: int, final: int, longest: int, foun
     return count
 
 
+@host_kernel
 def _hash(text: Array, offsets: Array, seeds: Array, ids: Array) -> None:
     """FNV-1a, then MurmurHash3's finaliser. Exported models rely on it never changing."""
     minus, point, zero, nine = 45, 46, 48, 57

@@ -1,5 +1,6 @@
 """The CPU behind the back-end interface."""
 
+import re
 import textwrap
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -10,24 +11,26 @@ from typing import Any
 import numpy as np
 
 from headrace.core.backends.base import Backend, HostArray, Routine, Signature, real_type
-from headrace.core.backends.cpu import intrinsics
+from headrace.core.backends.cpu.calls import callable_of
 from headrace.core.backends.cpu.gemm import blas_libraries, compile_gemm
-from headrace.core.backends.cpu.jit import compile_source, entry_point
+from headrace.core.backends.cpu.machine_code import FIRST, LAST, Native, compile_source
 from headrace.core.backends.cpu.workers import Workers
 from headrace.core.kernels.dialect import Kernel
 
-_ELEMENTS_PER_PART = 1 << 15  # Less work than this is not worth handing to another thread.
+_SWAP_FLAGS = """
+def swap(flush):
+    return swap_denormal_flags(FLUSH_DENORMALS if flush < 0 else flush)
+"""
 
 
 class CpuBackend(Backend):
     """Its own workers share both kernels and matmuls, so that no second pool fights them."""
 
     def __init__(self) -> None:
-        self._blas = blas_libraries()
-        self.threads: int = max((blas.num_threads for blas in self._blas), default=1)
+        self.threads: int = max((blas.num_threads for blas in blas_libraries()), default=1)
         self._workers = Workers(self.threads - 1)
-        source = "def swap(flags):\n    return swap_denormal_flags(flags)\n"
-        self._swap_flags = entry_point(compile_source("swap", source, ("int64",)))
+        self._swap_flags = callable_of(compile_source("swap", _SWAP_FLAGS, ("int64",)))
+        self._blas: list[Any] = []  # Filled by the first product.
         self._runs, self._runs_lock, self._blas_threads = 0, threading.Lock(), list[int]()
 
     def empty(self, count: int, dtype: str) -> HostArray:
@@ -46,11 +49,10 @@ class CpuBackend(Backend):
         return array.copy()
 
     def kernel(self, kernel: Kernel, signature: Signature) -> Callable[..., None]:
-        return partial(entry_point(_compile_kernel(kernel, signature)), self._workers.address, 0)
+        return callable_of(_compile_kernel(kernel, signature), self._workers.address)
 
     def gemm(self, dtype: str) -> Callable[..., None]:
-        gemm = entry_point(compile_gemm(dtype))
-        return partial(gemm, self._workers.address, 0, self.threads, self.threads)
+        return partial(callable_of(self._compile_gemm(dtype), self._workers.address), self.threads)
 
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
@@ -59,11 +61,12 @@ class CpuBackend(Backend):
         callees = {}
         for name, routine in routines.items():
             if routine.kernel:
-                callees[name], alone = _compile_kernel(routine.kernel, routine.signature), "0, 0"
+                callees[name] = _compile_kernel(routine.kernel, routine.signature)
             else:
-                callees[name], alone = compile_gemm(*routine.signature), "0, 0, 1, 1"
-            source = source.replace(f" {name}(", f" {name}({alone}, ")
-        return entry_point(compile_source("loop", source, signature, callees))
+                callees[name] = self._compile_gemm(*routine.signature)
+                source = source.replace(f" {name}(", f" {name}(1, ")
+        source = re.sub(r"(\w+)\[(.*):.*\]", lambda m: f"advanced({m[1]}, {m[2] or 0})", source)
+        return callable_of(compile_source("loop", source, _with_pointers(signature), callees))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -71,7 +74,7 @@ class CpuBackend(Backend):
 
         Adam's moments for rare rows decay into denormals, which cost a hundred cycles each.
         """
-        flags = self._swap_flags(intrinsics.FLUSH_DENORMALS)
+        flags = self._swap_flags(-1)
         self._count_run(+1)
         try:
             yield
@@ -79,10 +82,16 @@ class CpuBackend(Backend):
             self._count_run(-1)
             self._swap_flags(flags)
 
+    def _compile_gemm(self, dtype: str) -> Native:
+        gemm = compile_gemm(dtype)
+        with self._runs_lock:
+            self._blas = self._blas or blas_libraries()
+        return gemm
+
     def _count_run(self, change: int) -> None:
         if self.threads > 1:
             with self._runs_lock:
-                if not self._runs:
+                if not self._runs or len(self._blas_threads) < len(self._blas):
                     self._blas_threads = [blas.num_threads for blas in self._blas]
                 self._runs += change
                 for blas, threads in zip(self._blas, self._blas_threads, strict=True):
@@ -90,23 +99,25 @@ class CpuBackend(Backend):
 
 
 @cache
-def _compile_kernel(kernel: Kernel, signature: Signature) -> Any:
+def _compile_kernel(kernel: Kernel, signature: Signature) -> Native:
     """One lane does all the work, so that LLVM sees plain inner loops and vectorises them."""
-    arrays = [p for p, t in zip(kernel.parameters, signature, strict=True) if t.endswith("[]")]
-    parameters = [f"{p}_array" if p in arrays else p for p in kernel.parameters]
-    elements = " + ".join(f"len({p}_array)" for p in arrays)
     source = "\n".join(
         [
             f"real = {real_type(signature)}",
-            f"def {kernel.name}({', '.join(['workers', 'i_first', 'i_last', *parameters])}):",
-            f"    if shared(workers, i_last, ({elements}) // {_ELEMENTS_PER_PART}):",
-            "        return",
-            *(f"    {p} = pointer({p}_array)" for p in arrays),
+            f"def {kernel.name}(i_first, i_last, i_count, {', '.join(kernel.parameters)}):",
             "    lane, lanes = 0, 1",
             "    for i in range(i_first, i_last):",
-            textwrap.indent(kernel.body, " " * 8),
+            textwrap.indent(
+                re.sub(r"range\(lane, (.*), lanes\)", r"range(\1)", kernel.body), " " * 8
+            ),
         ]
     )
     # A sum across lanes has no fixed order to begin with; LLVM may reorder only those.
     flags = {"reassoc"} if "lane_sum(" in kernel.body else set()
-    return compile_source(kernel.name, source + "\n", ("int64",) * 3 + signature, fastmath=flags)
+    full = (FIRST, LAST, "int64", *_with_pointers(signature))
+    return compile_source(kernel.name, source + "\n", full, fastmath=flags)
+
+
+def _with_pointers(signature: Signature) -> Signature:
+    """Indexing a pointer has no test for a negative index, which would block vectorising."""
+    return tuple(kind.replace("[]", "*") for kind in signature)

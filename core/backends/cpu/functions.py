@@ -14,7 +14,7 @@ from numba.core import types
 from numba.extending import overload
 from numpy import float32
 
-from headrace.core.backends.cpu.intrinsics import multiply_add, power_of_two
+from headrace.core.backends.cpu.intrinsics import extreme, identity, multiply_add, power_of_two
 from headrace.core.kernels import dialect
 from headrace.core.kernels.dialect import Scalar
 
@@ -30,16 +30,6 @@ _inlined: Callable[[Callable[..., Scalar]], Callable[..., Scalar]] = numba.njit(
 _LOG2_E = float32(1 / math.log(2))
 _LN2_HIGH = float32(0.693359375)  # Nine bits, so that its multiples are exact.
 _LN2_LOW = float32(math.log(2) - 0.693359375)
-
-
-@_inlined
-def maximum(a: Scalar, b: Scalar) -> Scalar:
-    return a if (a > b) | (a != a) else b
-
-
-@_inlined
-def minimum(a: Scalar, b: Scalar) -> Scalar:
-    return a if (a < b) | (a != a) else b
 
 
 @_inlined
@@ -95,9 +85,11 @@ _LIBM = "log", "log1p", "sqrt", "cos", "sin", "asin", "acos", "atan", "floor", "
 DIALECT = {
     **{name: getattr(dialect, name) for name in (*_TYPES, *_LIBM)},
     "erf": math.erf,
-    **{f.__name__: _inlined(f) for f in (dialect.lane_sum, dialect.lane_max, dialect.mix)},
-    "maximum": maximum,
-    "minimum": minimum,
+    "mix": _inlined(dialect.mix),
+    "lane_sum": identity,
+    "lane_max": identity,
+    "maximum": extreme(">"),
+    "minimum": extreme("<"),
     "exp": _by_type(_exp32, lambda x: math.exp(x)),
     "tanh": _by_type(_tanh32, lambda x: math.tanh(x)),
     "sigmoid": _by_type(_sigmoid32, lambda x: 1 / (1 + math.exp(-x))),

@@ -1,11 +1,11 @@
 """The few things that CPU kernels need and numba does not offer, written as LLVM IR."""
 
 import platform
-from collections.abc import Callable
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
@@ -15,8 +15,34 @@ intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR.
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_TASK = ir.FunctionType(ir.VoidType(), [_LONG] * 3)  # (arguments, first, last)
-_GEMMS = {"float32": "sgemm", "float64": "dgemm"}
+ENTRY = ir.FunctionType(_LONG, [_LONG] * 3)  # (words, first, last)
+
+
+def words_at(builder: Any, address: Any) -> Iterator[Any]:
+    return (builder.gep(_cell(builder, address), [_LONG(k)]) for k in count())
+
+
+def calling(symbol: str, parameters: Sequence[Any]) -> Any:
+    """An intrinsic that calls another compiled function, on the whole of its range."""
+
+    def define(typing: Any, *kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            address = builder.ptrtoint(cgutils.alloca_once(builder, _LONG, 2 * len(kinds)), _LONG)
+            words, values = words_at(builder, address), cgutils.unpack_tuple(builder, packed[0])
+            for value, kind, parameter in zip(values, kinds, parameters, strict=True):
+                if isinstance(parameter, types.CPointer):
+                    word = builder.ptrtoint(value, _LONG)
+                else:
+                    wide = types.float64 if isinstance(parameter, types.Float) else types.int64
+                    word = builder.bitcast(context.cast(builder, value, kind, wide), _LONG)
+                builder.store(word, next(words))
+                next(words)
+            entry = cgutils.get_or_insert_function(builder.module, ENTRY, symbol)
+            return builder.call(entry, [address, _LONG(0), builder.load(_cell(builder, address))])
+
+        return types.int64(types.StarArgTuple.from_types(kinds)), generate
+
+    return intrinsic(define)
 
 
 @intrinsic
@@ -28,6 +54,44 @@ def pointer(typing: Any, array: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
 
     return result(array), generate
+
+
+@intrinsic
+def advanced(typing: Any, data: Any, items: Any) -> Any:
+    """What `data[items:]` would be for an array."""
+    return data(data, types.int64), lambda context, builder, _, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def bits_of(typing: Any, x: Any) -> Any:
+    return types.int64(types.float64), lambda context, builder, _, xs: builder.bitcast(xs[0], _LONG)
+
+
+def extreme(comparison: str) -> Any:
+    """`maximum` or `minimum`, which pass NaN on."""
+
+    def define(typing: Any, a: Any, b: Any) -> Any:
+        kind = typing.unify_types(a, b)
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            if isinstance(kind, types.Float):
+                is_nan = builder.fcmp_unordered("uno", args[0], args[0])
+                first = builder.or_(builder.fcmp_ordered(comparison, *args), is_nan)
+            else:
+                signed = getattr(kind, "signed", False)
+                first = (builder.icmp_signed if signed else builder.icmp_unsigned)(
+                    comparison, *args
+                )
+            return builder.select(first, *args)
+
+        return kind(kind, kind), generate
+
+    return intrinsic(define)
+
+
+@intrinsic
+def identity(typing: Any, x: Any) -> Any:
+    return x(x), lambda context, builder, signature, args: args[0]
 
 
 @intrinsic
@@ -69,13 +133,6 @@ def swap_denormal_flags(typing: Any, flags: Any) -> Any:
     return types.int64(types.int64), generate
 
 
-def bind_blas() -> None:
-    """Give scipy's BLAS fixed symbol names, so that cached code finds it in any process."""
-    for routine in _GEMMS.values():
-        address = extending.get_cython_function_address("scipy.linalg.cython_blas", routine)
-        llvmlite.binding.add_symbol(f"headrace_{routine}", address)
-
-
 @intrinsic
 def blas_gemm(typing: Any, *kinds: Any) -> Any:
     """(flip_a, flip_b, m, n, k, lda, ldb, ldc, a, b, c, add): c = a @ b, or c += a @ b.
@@ -98,53 +155,12 @@ def blas_gemm(typing: Any, *kinds: Any) -> Any:
         m, n, k = (cell(builder.trunc(size, _INT)) for size in args[2:5])
         # BLAS refuses a stride of 0, even for an empty matrix.
         lda, ldb, ldc = (either(size, builder.trunc(size, _INT), _INT(1)) for size in args[5:8])
-        a, b, c = (context.make_array(array)(context, builder, x).data for x in args[8:11])
+        a, b, c = args[8:11]
         beta = either(args[11], real(1), real(0))
         arguments = [mode_b, mode_a, n, m, k, cell(real(1)), b, ldb, a, lda, beta, c, ldc]
-        _call(builder, f"headrace_{_GEMMS[array.dtype.name]}", arguments)
+        _call(builder, f"headrace_gemm_{array.dtype.name}", arguments)
 
     return types.void(types.StarArgTuple.from_types(kinds)), generate
-
-
-@intrinsic
-def shared(typing: Any, workers: Any, count: Any, parts: Any) -> Any:
-    """Have the workers run the calling function in up to `parts` parts of range(count).
-
-    That function's first three parameters must be (workers, first, last). Each part calls it
-    again, with no workers and its own range. False means that the caller must do the work.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        board, count, parts = args
-        worthwhile = [builder.icmp_signed(">", x, _LONG(1)) for x in (board, count, parts)]
-        done = cgutils.alloca_once_value(builder, _LONG(0))
-        with builder.if_then(reduce(builder.and_, worthwhile)):
-            saved = cgutils.alloca_once_value(
-                builder, cgutils.make_anonymous_struct(builder, builder.function.args)
-            )
-            task = _task(context, builder.function)
-            kind = ir.FunctionType(_LONG, [_LONG] * 5).as_pointer()
-            share = builder.inttoptr(builder.load(_cell(builder, board)), kind)
-            addresses = [builder.ptrtoint(x, _LONG) for x in (task, saved)]
-            builder.store(builder.call(share, [board, *addresses, count, parts]), done)
-        return cgutils.is_true(builder, builder.load(done))
-
-    return types.boolean(types.int64, types.int64, types.int64), generate
-
-
-def _task(context: Any, function: Any) -> Any:
-    """A function that calls `function` with saved arguments, on another range."""
-    task = ir.Function(function.module, _TASK, f"{function.name}.task")
-    task.linkage = "internal"
-    builder = ir.IRBuilder(task.append_basic_block())
-    layout = ir.LiteralStructType([arg.type for arg in function.args])
-    saved = builder.load(builder.inttoptr(task.args[0], layout.as_pointer()))
-    args = [builder.extract_value(saved, k) for k in range(len(function.args))]
-    hidden = len(args) - len(context.call_conv.get_arguments(function))
-    args[hidden : hidden + 3] = _LONG(0), *task.args[1:]
-    builder.call(function, args, attrs=["noinline"])
-    builder.ret_void()
-    return task
 
 
 def _primitive(arguments: int, emit: Callable[..., Any]) -> Any:
@@ -164,8 +180,8 @@ def _cell(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _LONG.as_pointer())
 
 
-def _run_task(builder: Any, task: Any, *arguments: Any) -> None:
-    builder.call(builder.inttoptr(task, _TASK.as_pointer()), arguments)
+def _run_entry(builder: Any, entry: Any, *arguments: Any) -> Any:
+    return builder.call(builder.inttoptr(entry, ENTRY.as_pointer()), arguments)
 
 
 def _one_byte(name: str, builder: Any, file: Any) -> None:
@@ -173,13 +189,35 @@ def _one_byte(name: str, builder: Any, file: Any) -> None:
     _call(builder, name, [builder.trunc(file, _INT), byte, _LONG(1)])
 
 
+def _write(builder: Any, address: Any, word: Any) -> None:
+    builder.store(word, _cell(builder, address))
+
+
+def _of_python(name: str, arguments: int, result: Any = types.int64) -> Any:
+    return types.ExternalFunction(name, result(*[types.int64] * arguments))
+
+
+on_stack = _primitive(1, lambda b, words: b.ptrtoint(b.alloca(_LONG, words), _LONG))
+read = _primitive(1, lambda b, at: b.load(_cell(b, at)))
+write = _primitive(2, _write)
 atomic_read = _primitive(1, lambda b, at: b.load_atomic(_cell(b, at), "seq_cst", 8))
 atomic_add = _primitive(2, lambda b, at, x: b.atomic_rmw("add", _cell(b, at), x, "seq_cst"))
 atomic_swap = _primitive(2, lambda b, at, x: b.atomic_rmw("xchg", _cell(b, at), x, "seq_cst"))
-run_task = _primitive(4, _run_task)
+run_entry = _primitive(4, _run_entry)
 ring = _primitive(1, partial(_one_byte, "write"))
 wait_for_ring = _primitive(1, partial(_one_byte, "read"))
 yield_core = _primitive(0, lambda builder: _call(builder, "sched_yield", []))
+
+Py_DecRef = _of_python("Py_DecRef", 1, types.void)
+PyErr_Occurred = _of_python("PyErr_Occurred", 0)
+PyErr_SetObject = _of_python("PyErr_SetObject", 2, types.void)
+PyEval_RestoreThread = _of_python("PyEval_RestoreThread", 1, types.void)
+PyEval_SaveThread = _of_python("PyEval_SaveThread", 0)
+PyFloat_AsDouble = _of_python("PyFloat_AsDouble", 1, types.float64)
+PyLong_AsLongLong = _of_python("PyLong_AsLongLong", 1)
+PyLong_FromLongLong = _of_python("PyLong_FromLongLong", 1)
+PyNumber_Long = _of_python("PyNumber_Long", 1)
+PyType_IsSubtype = _of_python("PyType_IsSubtype", 2, types.int32)
 
 
 def _call(builder: Any, name: str, args: list[Any]) -> None:

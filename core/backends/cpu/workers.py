@@ -5,22 +5,22 @@ for a worker to wake, and the results do not depend on who did what.
 """
 
 import atexit
+import ctypes
 import os
 import threading
 
 import numpy as np
 
-from headrace.core.backends.cpu.jit import c_address, compile_source, entry_point
+from headrace.core.backends.cpu.machine_code import RAW, Native, compile_source
 
-# The board is int64 cells. `intrinsics.shared` knows that the first holds the address of `share`.
+# The board is int64 cells.
 _CELLS = [
-    "SHARE",
     "THREADS",
     "BELL",  # A pipe; a byte in it wakes a worker.
     "STOP",
     "BUSY",
     "TASK",
-    "ARGUMENTS",
+    "WORDS",
     "COUNT",
     "PARTS",
     "UNCLAIMED",
@@ -37,17 +37,17 @@ def take_part(board):
     if left > 0:  # The task cannot end before this part does, so the board is stable.
         count, parts = atomic_read(board + COUNT), atomic_read(board + PARTS)
         first, last = count * (parts - left) // parts, count * (parts - left + 1) // parts
-        run_task(atomic_read(board + TASK), atomic_read(board + ARGUMENTS), first, last)
+        run_entry(atomic_read(board + TASK), atomic_read(board + WORDS), first, last)
         atomic_add(board + UNFINISHED, -1)
     return True
 """
 _SHARE = """
-def share(board, task, arguments, count, parts):
+def share(board, task, words, count, parts):
     if atomic_swap(board + BUSY, 1):  # Another thread's kernel has the workers.
         return 0
-    parts = minimum(minimum(parts, count), 4 * atomic_read(board + THREADS))
+    parts = minimum(parts, 4 * atomic_read(board + THREADS))
     atomic_swap(board + TASK, task)
-    atomic_swap(board + ARGUMENTS, arguments)
+    atomic_swap(board + WORDS, words)
     atomic_swap(board + COUNT, count)
     atomic_swap(board + PARTS, parts)
     atomic_swap(board + UNFINISHED, parts)
@@ -80,21 +80,29 @@ _PATIENCE = (
 )
 
 
+def compile_share() -> Native:
+    """It returns 0 if the caller must do the work itself."""
+    return compile_source("share", _LAYOUT + _SHARE, ("int64",) * 5, _callees())
+
+
+def _callees() -> dict[str, Native]:
+    return {"take_part": compile_source("take_part", _LAYOUT + _TAKE_PART, ("int64",))}
+
+
 class Workers:
     def __init__(self, count: int) -> None:
         self.address = 0  # What kernels are given. With 0, they do all the work themselves.
         if count < 1:
             return
-        callees = {"take_part": compile_source("take_part", _LAYOUT + _TAKE_PART, ("int64",))}
-        share = compile_source("share", _LAYOUT + _SHARE, ("int64",) * 5, callees, c_callable=True)
-        work = compile_source("work", _LAYOUT + _PATIENCE + _WORK, ("int64",) * 2, callees)
+        native = compile_source("work", _LAYOUT + _PATIENCE + _WORK, RAW[:2], _callees())
+        work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(native.address)
 
         listening, self._bell = os.pipe()
         self._board = np.zeros(len(_CELLS), np.int64)
-        self._board[:3] = c_address(share), count + 1, self._bell
+        self._board[:2] = count + 1, self._bell
         self.address = self._board.ctypes.data
         self._threads = [
-            threading.Thread(target=entry_point(work), args=(self.address, listening), daemon=True)
+            threading.Thread(target=work, args=(self.address, listening), daemon=True)
             for _ in range(count)
         ]
         for thread in self._threads:

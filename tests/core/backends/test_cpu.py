@@ -9,7 +9,6 @@ from threadpoolctl import threadpool_limits
 import headrace as hr
 from headrace import layers as L
 from headrace.core.backends.cpu.backend import CpuBackend
-from headrace.core.backends.cpu.gemm import blas_libraries
 from headrace.core.executor import Compiled
 
 from support.checking import normal
@@ -54,7 +53,6 @@ def test_a_long_float32_sum_does_not_drift():
 @pytest.fixture(scope="module")
 def backends():
     """With one thread and with three, however many cores there are."""
-    blas_libraries()  # Only libraries that are loaded can be limited.
     made = []
     for threads in (1, 3):
         with threadpool_limits(threads):

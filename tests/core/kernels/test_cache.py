@@ -7,10 +7,10 @@ import pytest
 
 from headrace.core.kernels.cache import cache_folder
 
-# For each batch shape it prints a result, and how many functions numba compiled for that run.
+# For each batch shape: a result, how many files that run added to the cache, and if numba is there.
 SCRIPT = """
+import sys
 import numpy as np
-from numba.core.event import install_recorder
 import headrace as hr
 
 x = hr.layers.data("x", [2], lod_level=1)
@@ -19,12 +19,13 @@ with rnn.block():
     row, total = rnn.step_input(x), rnn.memory(shape=[2])
     rnn.update_memory(total, total := total + row)
     rnn.output(total)
-executor = hr.Executor()
+executor, written = hr.Executor(), []
+sys.addaudithook(lambda event, args: event == "os.rename" and written.append(args))
 for lengths in [2, 1], [5, 0, 300], [], [1]:
     feed = {"x": hr.create_lod_tensor(np.ones((sum(lengths), 2)), [lengths])}
-    with install_recorder("numba:compile") as compiled:
-        [sums] = executor.run(feed=feed, fetch_list=rnn())
-    print(int(sums.sum()), len(compiled.buffer))
+    written.clear()
+    [sums] = executor.run(feed=feed, fetch_list=rnn())
+    print(int(sums.sum()), len(written), int("numba" in sys.modules))
 """
 SUMS = (8, 90330, 0, 2)
 
@@ -37,8 +38,9 @@ def start(cache):
 def compilations(process):
     lines = process.communicate()[0].splitlines()
     assert process.returncode == 0
-    sums, counts = zip(*(map(int, line.split()) for line in lines), strict=True)
+    sums, counts, imported = zip(*(map(int, line.split()) for line in lines), strict=True)
     assert sums == SUMS
+    assert all(imported) == any(counts)
     return counts
 
 
@@ -61,10 +63,9 @@ def test_a_new_batch_shape_compiles_nothing(cold_start):
 
 def test_a_cache_whose_files_were_cut_short_is_compiled_again(cold_start, tmp_path):
     shutil.copytree(cold_start[0], tmp_path, dirs_exist_ok=True)
-    indexes, codes = (sorted(tmp_path.rglob(pattern)) for pattern in ("*.nbi", "*.nbc"))
-    for path, size in (indexes[0], 0), (indexes[1], 40), (codes[2], 40):
+    for path, size in zip(sorted(tmp_path.rglob("*.o")), (0, 20, 400), strict=False):
         os.truncate(path, size)
-    assert compilations(start(tmp_path))[0] > 0
+    assert compilations(start(tmp_path))[0] == 3
 
 
 def test_a_cache_that_others_can_write_to_is_refused(tmp_path, monkeypatch):
