@@ -8,7 +8,7 @@ from headrace.core.graph.nodes import Graph, building
 from headrace.core.graph.rewrite import ancestors
 from headrace.core.ir.variable import Variable
 from headrace.core.ops.registry import read_tensor
-from headrace.core.primitives.shares import OnShare
+from headrace.core.primitives.shares import AsSize, OnShare
 
 
 def ops_on_shares(loss: Variable) -> list[Site]:
@@ -19,7 +19,8 @@ def ops_on_shares(loss: Variable) -> list[Site]:
     with building() as nodes:
         lowering = Lowering(loss.block.program)
         lowering.run(loss.block.program.global_block())
-        behind = Graph([], ancestors(nodes, [read_tensor(lowering, loss)]), [])
+        value = read_tensor(lowering, loss)
+    behind = Graph([], ancestors([x for x in nodes if not isinstance(x, AsSize)], [value]), [])
     sites = (node.site for node in behind.walk() if isinstance(node, OnShare) and node.site)
     return list(dict.fromkeys(sites))
 

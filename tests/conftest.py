@@ -19,4 +19,5 @@ def interpreted(monkeypatch):
     """Executors run their kernels as plain Python; see `support.interpreted`."""
     from support.interpreted import backend
 
-    monkeypatch.setattr("headrace.core.executor.backend_for", lambda place: backend())
+    shared = backend()  # Threads that all asked first would each make their own.
+    monkeypatch.setattr("headrace.core.executor.backend_for", lambda place: shared)

@@ -1,7 +1,5 @@
 """The functions that models are built from. Names and formulas are those of Fluid 1.x."""
 
-import sys
-
 from headrace.core.layers.activations import (
     brelu,
     elu,
@@ -455,7 +453,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-
-# Fluid's scripts also reach a layer through the module that has it there, as in `layers.ops.tanh`.
-_FLUID_MODULES = "control_flow io learning_rate_scheduler loss metric_op nn ops sequence_lod tensor"
-globals().update(dict.fromkeys(_FLUID_MODULES.split(), sys.modules[__name__]))

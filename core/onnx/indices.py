@@ -191,8 +191,37 @@ def _no_sequences() -> Tensor:
     return vector(0)
 
 
+@_twin_of("ops.branching")
+def _chosen(flags: Tensor, holds: Tensor) -> Results:
+    found = op("NonZero", flags.to("int64").equals(holds), dtype="int64").flat()
+    return found.size(), found
+
+
+@_twin_of("ops.branching")
+def _sources(flags: Tensor, trues: Tensor, falses: Tensor) -> Tensor:
+    true, false = (_offsets_of(x.to("int64")) for x in (flags, ~flags))
+    wrong = ~true[-1:].equals(trues) | ~false[-1:].equals(falses)
+    places = where(flags, true[:-1], false[:-1] + trues)
+    return unless(wrong, places, "each block's output must have the rows of its input")
+
+
+@_twin_of("ops.sized")
+def _only(values: Tensor) -> Tensor:
+    return values.to("int64")
+
+
+@_twin_of("ops.sized")
+def _size(size: Tensor) -> Tensor:
+    return unless(size < 0, size, "a size must not be negative")
+
+
+@_twin_of("ops.sized")
+def _count(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+    return op("Range", start, end, step).size()
+
+
 @_twin_of("ops.shaping")
-def _quotient(divisor: Operand, elements: Tensor) -> Tensor:
+def quotient(divisor: Operand, elements: Tensor) -> Tensor:
     return elements / integer(divisor).maximum(1)
 
 
@@ -202,7 +231,7 @@ def _at_least(width: Tensor, k: Tensor) -> Tensor:
 
 
 @_twin_of("ops.indexing")
-def _span(start: int, stop: int, step: int, size: Tensor) -> Results:
+def _span(start: Tensor, stop: Tensor, step: Tensor, size: Tensor) -> Results:
     chosen = op("Slice", counting(size), *(vector(x) for x in (start, stop, 0, step)))
     return joined([chosen, vector(0)])[0], chosen.size()
 

@@ -22,6 +22,7 @@ from headrace.core.primitives.basic import (
 )
 from headrace.core.primitives.elementwise import broadcast, cast, full
 from headrace.core.primitives.rows import gather
+from headrace.core.primitives.shares import on_share
 
 
 @op("X -> Out")
@@ -180,7 +181,8 @@ def pad(x: Value, *, paddings: list[int], pad_value: float = 0.0) -> Value:
 
 @op("X -> Out")
 def shape(x: Value) -> Value:
-    return layout.concat([full(dim, "int32", 1) for dim in x.dims], 0)
+    sizes = layout.concat([full(dim, "int32", 1) for dim in x.dims], 0)
+    return on_share(sizes) if -1 in x.shape else sizes
 
 
 @op("W Ids -> Out")

@@ -7,7 +7,7 @@ import math
 
 from headrace.core.backends.base import HostArray
 from headrace.core.errors import RuleError
-from headrace.core.graph.nodes import record
+from headrace.core.graph.nodes import emit, record
 from headrace.core.graph.values import Dim, Value, as_value, number
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.indexing import sliced
@@ -17,7 +17,7 @@ from headrace.core.ops.traced import axis_of
 from headrace.core.primitives.basic import Host, host, product, require, view, with_lod
 from headrace.core.primitives.elementwise import cast, full
 from headrace.core.primitives.pointwise import serial
-from headrace.core.primitives.shares import mixing
+from headrace.core.primitives.shares import AsSize, mixing
 
 
 @op("Numbers -> Out")
@@ -78,7 +78,7 @@ def _numbers(numbers: list[Value], known: list[int], places: list[int]) -> list[
     for place, x in zip(places, numbers, strict=True):
         if not x.dtype.startswith("int") or math.prod(x.shape) != 1 or -1 in x.shape:
             raise RuleError(f"a size or a place must be one integer, not {x}")
-        merged[place] = host(_only, [x], number())
+        merged[place] = emit(AsSize([x], [number()], _only))
     return merged
 
 

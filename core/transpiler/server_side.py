@@ -82,8 +82,6 @@ def _owned_ops(program: Program) -> tuple[list[tuple[Operator, str | None]], dic
         owner = min(found, default=None)
         if any(block.var(name).is_data for name in op.input_arg_names):
             raise op.site.error("the optimizer depends on it, but servers never see the data")
-        if not isinstance(definition(op.type), Definition):
-            raise op.site.error("the optimizer depends on it, but servers run no loops")
         if len(found) > 1 or (owner and not _keeps_rows(op, block.var(owner))):
             raise op.site.error(
                 "the optimizer depends on it, but it mixes rows that different servers hold"
@@ -106,7 +104,8 @@ def _keeps_rows(op: Operator, parameter: Variable) -> bool:
     if op.role is Role.OPTIMIZE:
         return True
     rule = definition(op.type)
-    assert isinstance(rule, Definition)
+    if not isinstance(rule, Definition):  # A loop may do anything.
+        return False
     with building() as nodes:
         rule.trace(op, _DenseInputs())
     return all(isinstance(node, Map | View) for node in nodes)
@@ -170,5 +169,12 @@ class _ServerBuilder:
         _append_copy(startup, self._init_ops[variable.name], **part)
 
 
-def _append_copy(block: Block, op: Operator, **attrs: list[int]) -> None:
+def _append_copy(block: Block, op: Operator, **attrs: list[int] | Block) -> None:
+    """A block that the op runs, as a schedule's `Switch` does, is copied with it."""
+    if op.has_attr("sub_block"):
+        source, body = op.attr("sub_block"), block.program.create_block(block)
+        body.vars = {name: replace(variable, block=body) for name, variable in source.vars.items()}
+        for inner in source.ops:
+            _append_copy(body, inner)
+        attrs["sub_block"] = body
     block.append_op(op.type, op.inputs, op.outputs, op.all_attrs() | attrs).origin = op.origin

@@ -61,6 +61,8 @@ def test_batch_norm_tests_with_running_statistics_that_only_training_moves(run):
         (lambda x: L.batch_norm(L.dropout(x, 0.5)), ["dropout", "batch_norm"]),
         (lambda x: L.matmul(x, x, transpose_y=True), ["matmul"]),
         (lambda x: L.softmax(x, axis=0) - L.reduce_max(x), ["softmax", "reduce_max"]),
+        (lambda x: L.reshape(x, [L.shape(x)[0], 3, 1]), []),
+        (lambda x: L.reduce_sum(x) / L.shape(x)[0], ["shape"]),
         (lambda x: L.cumsum(x, 0)[1:], ["cumsum", "slice"]),
     ],
 )

@@ -21,7 +21,7 @@ REFUSED = {
     "read_from_array", "lod_rank_table", "reorder_lod_tensor_by_rank", "max_sequence_len",
     "shrink_rnn_memory", "lod_tensor_to_array", "array_to_lod_tensor",
     "uniform_random", "gaussian_random", "truncated_gaussian_random", "sample_classes",
-    "merge_states", "squared_norms",
+    "merge_states", "squared_norms", "count_scores", "roc_area",
 }
 # fmt: on
 EXPORTABLE = [case for case in CASES if case.op != "backward"]  # An export drops gradients.

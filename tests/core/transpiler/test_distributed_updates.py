@@ -54,9 +54,20 @@ def test_shares_of_one_and_seven_rows_count_by_their_rows(reduce, expected):
     assert_allclose(train_in_threads(feeds, 2)["w"], expected)
 
 
+def switched_rate():
+    rate, step = L.create_global_var([1], 0, "float32"), L.autoincreased_step_counter(begin=0)
+    with L.Switch() as switch:
+        with switch.case(step < 2):
+            L.assign(L.cond(step == 0, lambda: rate + 8, lambda: rate / 2), rate)
+        with switch.default():
+            L.fill_constant([1], "float32", 1, out=rate)
+    return rate
+
+
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [
+        (switched_rate, [8, 4, 1]),
         (lambda: L.exponential_decay(8, 2, 0.5, staircase=True), [8, 8, 4, 4, 2]),
         (lambda: L.piecewise_decay([3, 6, 9], [8, 4, 2, 1]), [*np.repeat([8, 4, 2], 3), 1]),
     ],
@@ -161,7 +172,13 @@ def test_a_scripts_own_change_to_a_gradient_acts_on_the_merged_one():
 
 
 @pytest.mark.parametrize(
-    "change", [lambda g: L.transpose(g, [1, 0]), lambda g: L.cumsum(g, 0), lambda g: g / L.mean(g)]
+    "change",
+    [
+        lambda g: L.transpose(g, [1, 0]),
+        lambda g: L.cumsum(g, 0),
+        lambda g: g / L.mean(g),
+        lambda g: L.cond(L.ones([1], "bool"), lambda: L.cumsum(g, 0), lambda: g),
+    ],
 )
 def test_a_change_that_a_server_could_make_only_to_its_own_rows_is_refused(change):
     applying(change)
