@@ -56,7 +56,7 @@ def prepare(path):
     features = data.features(
         table, ignore=["label"], numeric=ctr.COUNTS, categorical=ctr.CATEGORIES
     )
-    loss, optimizer, _ = ctr.build_model(features)
+    loss, optimizer, _ = ctr.build_model(features, len(table))
     fields = features | {"label": data.Label("label", 2)}
     inputs = [hr.default_main_program().global_block().var(name) for name in fields]
     return data.Dataset(table, fields), inputs, hr.Trainer(loss, optimizer, device="cpu")

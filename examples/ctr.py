@@ -22,12 +22,11 @@ from headrace import data, layers
 
 COUNTS, CATEGORIES = [f"I{k}" for k in range(1, 14)], [f"C{k}" for k in range(1, 27)]
 WIDTH, HIDDEN = 8, (128, 64)
-LEAST_STEPS = 150  # A small table gets as many epochs as it takes to make these.
+LEAST_STEPS = 75  # A small table gets as many epochs as it takes to make these.
 
 
-def embedded(name, field):
+def embedded(name, field, table):
     """A row of the table for each of the field's columns. A sequence gets the mean of its rows."""
-    table = hr.ParamAttr("features", hr.initializer.Normal(scale=0.01))
     is_sequence = isinstance(field, data.IdList | data.Tokens)
     ids = layers.data(name, [len(field.columns)], dtype="int64", lod_level=int(is_sequence))
     rows = layers.embedding(ids, [None, 1 + WIDTH], param_attr=table)
@@ -37,7 +36,11 @@ def embedded(name, field):
 
 def deep_fm(features):
     """The logit of a click. A row of the table is a feature's own weight, then its vector."""
-    slots = [embedded(name, field) for name, field in features.items() if name != "numbers"]
+    sparse = {name: field for name, field in features.items() if name != "numbers"}
+    # The logit moves by the sum of all columns' steps, so the more they are, the smaller each.
+    pace = min(20, 120 / sum(len(field.columns) for field in sparse.values()))
+    table = hr.ParamAttr("features", hr.initializer.Normal(scale=0.01), learning_rate=pace)
+    slots = [embedded(name, field, table) for name, field in sparse.items()]
     weights, vectors = layers.split(layers.concat(slots, 1), [1, WIDTH], 2)
     # The sum of the dot products of all pairs, in linear time.
     pairs = layers.square(layers.reduce_sum(vectors, 1)) - layers.reduce_sum(vectors * vectors, 1)
@@ -94,19 +97,21 @@ def load(args):
     return train, test, features, data.Label(label, classes)
 
 
-def build_model(features):
+def build_model(features, steps):
     logit, label = deep_fm(features), layers.data("label", [1])
     loss = layers.mean(layers.sigmoid_cross_entropy_with_logits(logit, label))
+    rate = layers.polynomial_decay(0.015, steps, 0.0015)
     # Starting Adagrad's sums above 0 keeps an id that is seen once from taking a full step.
-    optimizer = hr.optimizer.Adagrad(0.05, initial_accumulator_value=1e-4)
+    optimizer = hr.optimizer.Adagrad(rate, initial_accumulator_value=1e-4)
     return loss, optimizer, hr.metrics.AUC(layers.sigmoid(logit), label)
 
 
 def train_and_test(args):
     train, test, features, label = load(args)
     training, testing = (data.Dataset(x, features | {"label": label}) for x in (train, test))
-    epochs = args.epochs or math.ceil(LEAST_STEPS / math.ceil(len(train) / args.batch_size))
-    loss, optimizer, auc = build_model(features)
+    batches = math.ceil(len(train) / args.batch_size)
+    epochs = args.epochs or math.ceil(LEAST_STEPS / batches)
+    loss, optimizer, auc = build_model(features, epochs * batches)
     with hr.Trainer(loss, optimizer, seed=args.seed, device=args.device) as trainer:
         trainer.fit(training, epochs=epochs, batch_size=args.batch_size)
         scores = trainer.evaluate(testing, {"auc": auc, "log_loss": loss}, batch_size=2048)
@@ -136,6 +141,8 @@ def main():
     parser.add_argument("--device", help="cpu or cuda; default: a GPU if there is one")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if args.batch_size < 1 or (args.epochs is not None and args.epochs < 1):
+        parser.error("--batch-size and --epochs must be at least 1")
     if not args.train and (args.test or args.label):
         parser.error("--test and --label need --train")
     try:
