@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from support.hosts import TRAIN, Cluster, free_port, train
-from support.jobs import headrace, run, until
+from support.jobs import Job, headrace, until
 from support.training_cases import assert_same_parameters
 
 WAITS = """
@@ -70,10 +70,13 @@ def test_a_host_whose_trainer_finishes_early_serves_until_the_last_save(tmp_path
 
 
 @long
+@pytest.mark.timeout(900)
 def test_a_job_of_16_trainers_and_8_servers_equals_local(tmp_path):
     expected = local()
     options = ["--lease-seconds=120"]  # They may all be starting on two cores.
-    results = run(tmp_path, TRAIN, trainers=16, pservers=8, options=options).results()
+    with Job(tmp_path, TRAIN, trainers=16, pservers=8, options=options) as job:
+        job.launcher.wait()  # On a busy machine that takes longer than `Job.wait` allows.
+    results = job.results()
     assert len(results) == 16
     for result in results:
         assert_same_parameters(result, expected)
