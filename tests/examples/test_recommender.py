@@ -8,7 +8,7 @@ import headrace as hr
 from support.example_scripts import imported, scores_alone_and_launched
 
 recommender = imported("recommender")
-CLEAN = [(f"{k}", f"{k + 7}", k + 0.5) for k in range(5)]
+CLEAN = [(f"{k}", f"{k + 7}") for k in range(5)], 2.5  # The pairs, and their mean rating.
 
 
 def test_it_learns_tastes_alone_and_ends_the_same_under_a_launch(tmp_path):
@@ -25,9 +25,9 @@ def test_it_learns_tastes_alone_and_ends_the_same_under_a_launch(tmp_path):
 def read(tmp_path, content):
     (tmp_path / "ratings").write_bytes(content if isinstance(content, bytes) else content.encode())
     table, columns = recommender.read_ratings(tmp_path / "ratings")
-    hr.data.standardized(table, hr.data.Numbers(columns[2]))
+    [mean] = hr.data.standardized(table, hr.data.Numbers(columns[2])).mean
     users, items = ([x.strip() for x in hr.data.load(table)[k].to_pylist()] for k in columns[:2])
-    return list(zip(users, items, hr.data.numbers(table, columns[2:]).ravel(), strict=True))
+    return list(zip(users, items, strict=True)), mean
 
 
 @pytest.mark.parametrize(
