@@ -117,3 +117,19 @@ def test_a_loop_is_refused_by_name_and_leaves_no_file(tmp_path):
     with pytest.raises(hr.ProgramError, match=r"recurrent\(.*ONNX, since it is a loop"):
         converted(tmp_path, [last], {"x": None})
     assert not (tmp_path / "model.onnx").exists()
+
+
+def test_your_own_op_converts_unless_it_runs_python(tmp_path):
+    @hr.custom.op
+    def squashed(x):
+        return hr.custom.ops.tanh(x / 3) * 3
+
+    @hr.custom.op
+    def sorted_in_numpy(x):
+        return hr.custom.numpy(np.sort, x, dims=x.dims, dtype=x.dtype)
+
+    x, feed = layers.data("x", [2]), {"x": hr.LoDTensor(np.float32([[4, 1]]))}
+    outputs = [squashed(x)]
+    assert_same(converted(tmp_path, outputs, feed), outputs, feed)
+    with pytest.raises(hr.ProgramError, match=r"sorted_in_numpy\(.*runs as Python code"):
+        converted(tmp_path, [sorted_in_numpy(x)], feed)
