@@ -33,7 +33,8 @@ TITLES = {"crf": "CRF", "metric_op": "Metrics of a batch", "nn": "Network basics
 
 
 def public(module):
-    return {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
+    names = {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
+    return {name: x for name, x in names.items() if not inspect.ismodule(x)}
 
 
 def signature(x):
