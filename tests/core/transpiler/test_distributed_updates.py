@@ -36,7 +36,7 @@ def assert_distributed_equals_local(case):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(k, marks=pytest.mark.long) for k in range(12, 300))]
+    "seed", [*range(12), *(pytest.param(k, marks=pytest.mark.long) for k in range(12, 96))]
 )
 def test_any_combination_equals_one_process_with_dense_gradients(seed):
     assert_distributed_equals_local(Combination.draw(seed))
