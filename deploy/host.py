@@ -144,7 +144,7 @@ class Host:
         def start(role: str, rank: int, command: list[str], threads: int, gpu: str) -> None:
             own = {ROLE: role, RANK: rank, JOB_DIR: folder.path, GENERATION: control.generation}
             own |= {"CUDA_VISIBLE_DEVICES": gpu} if gpus else {}
-            env = _defaults(threads) | dict(os.environ) | {k: str(v) for k, v in own.items()}
+            env = _defaults(role, threads) | dict(os.environ) | {k: str(v) for k, v in own.items()}
             echo = (role, rank) == ("trainer", 0)
             family.start(
                 role, rank, [sys.executable, *command], env, folder.log_file(role, rank), echo
@@ -206,7 +206,7 @@ class Host:
         self.wake()
 
 
-def _defaults(threads: int) -> dict[str, str]:
+def _defaults(role: str, threads: int) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(threads),
         "PYTHONUNBUFFERED": "1",
@@ -214,4 +214,6 @@ def _defaults(threads: int) -> dict[str, str]:
         # Keep freed frames in the heap. Otherwise each one is unmapped and faulted in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+        # In one heap, or each of a server's threads that ever took a checkpoint would keep as much.
+        **({"MALLOC_ARENA_MAX": "1"} if role == "pserver" else {}),
     }
