@@ -111,6 +111,11 @@ class NumpyArrayInitializer(Initializer):
     value: ArrayLike
 
     def __call__(self, variable: Variable) -> None:
+        if variable.is_hashed:
+            raise ProgramError(
+                f"an array cannot initialise the hash table {variable.name!r}; "
+                "assign its rows with parameters[name][ids] = rows"
+            )
         values = np.asarray(self.value, variable.dtype)
         variable.block.append_op("assign_value", {}, {"Out": variable}, {"values": values})
 

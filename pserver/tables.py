@@ -20,6 +20,8 @@ class HeldTable:
     is_trained: bool
 
     def read(self, wanted: Index | None, asked: int) -> HostArray:
+        if asked not in list(View):
+            raise ProtocolError(f"a hash table has no view {asked}")
         column, view = self.column, View(asked)
         if wanted is None:
             raise ProtocolError(f"{column.name!r} is a hash table, which is never read whole")

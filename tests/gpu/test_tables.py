@@ -10,6 +10,7 @@ from support.hashed import ADAM, LIMITS, POOL, assert_close, contents, samples, 
 CHOOSY = {"choosy": LIMITS["choosy"]}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rule", [ADAM, hr.optimizer.GradientMerge(ADAM, 2)], ids=["Adam", "merge"])
 def test_training_resuming_and_scoring_give_what_they_do_on_the_cpu(rule, place, tmp_path):
     found = []

@@ -12,6 +12,7 @@ from support.threaded import train_alone, train_in_threads
 
 KEYS = np.array(EXTREMES)
 BATCHES = [[3, 3, 5], [3]], [[0, 1, 2]], [[], []], [], [[5], [2, 6, 0]], [[4, 1]]
+FROM_ARRAY = hr.ParamAttr(initializer=initializer.NumpyArrayInitializer([[1, 2]]))
 RULES = {
     "SGD": lambda **lazy: optimizer.SGD(0.1, **lazy),
     "Momentum": lambda **lazy: optimizer.Momentum(0.1, 0.9, **lazy),
@@ -228,6 +229,7 @@ def test_a_table_that_is_misused_says_how_to_use_it(misuse, message):
         (lambda ids: L.embedding(L.cast(ids, "float32"), [None, 2]), "must be int64 or int32"),
         (lambda ids: L.embedding(ids, [None, 2], param_attr="t", max_rows=6), "has max_rows=5"),
         (lambda ids: L.embedding(ids, [9, 2], param_attr="t"), "cannot also have"),
+        (lambda ids: L.embedding(ids, [None, 2], param_attr=FROM_ARRAY), "assign its rows with"),
         (lambda ids: L.mean(ids.block.var("t")), "only embedding can use"),
         (lambda ids: hr.Executor().run(fetch_list="t"), "only be looked up by id"),
     ],
