@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 import headrace as hr
+from headrace.callbacks import EarlyStopping
 
 from support import training_cases as cases
 from support.jobs import Job, report, run, until
@@ -26,8 +27,13 @@ SCRIPT = "from support.chaos import script; script()"
 
 
 def model(*data):
-    """A sparse table, a sliced matrix, and state that the model writes."""
-    return cases.counting(*data) + cases.sliced(*data)
+    """A sparse table, a sliced matrix, state that the model writes, and a hash table whose rows
+    keep coming and going."""
+    rows = hr.layers.embedding(
+        data[0], [None, 2], param_attr="hashed", admit_after=2, evict_after=2
+    )
+    hashed = hr.layers.mean(hr.layers.square(rows - 1.0))
+    return cases.counting(*data) + cases.sliced(*data) + hashed
 
 
 def start(**options):
@@ -50,10 +56,14 @@ def script():
         enter("evaluate")
         seen.append(trainer.evaluate(cases.samples(400, 1), batch_size=8))
         enter("assign")
+        hashed = trainer.parameters["hashed"]
+        hashed[[3, 99]] = hashed[[4, 5]] + len(hashed)
         for _ in range(20):
             trainer.parameters["wide"] = trainer.parameters["wide"] * 0.99
         enter("second fit")
-        seen.append(trainer.fit(cases.samples(140, 2), epochs=3, batch_size=7, progress=False))
+        best = EarlyStopping(patience=9, restore_best=True)
+        pauses = {"validation": cases.samples(16, 4), "pause_every": 9, "callbacks": [best]}
+        seen.append(trainer.fit(cases.samples(140, 2), 3, 7, progress=False, **pauses))
         enter("steps")
         loss = seen[1]["loss"]
         for step in range(70 - 10 * trainer.rank):
@@ -63,7 +73,8 @@ def script():
             if step == 30:
                 trainer.parameters["table"] = early
         enter("end")
-    report((seen, dict(trainer.parameters)))
+    weights = dict(trainer.parameters) | {"hashed": hashed[range(100)], "ids": hashed.ids()}
+    report((seen, weights))
 
 
 def yesterday(folder):
@@ -89,7 +100,7 @@ def disturbed(folder, source, rng, phases, hits):
                 time.sleep(rng.uniform(0, 0.8 if phase == "start" else 0.1) * rng.random())
             now = ["recovery", *log.read_text()[read:].splitlines()][-1]
             saving = any(job.job_dir.glob("checkpoints/*/*.partial"))
-            killed = _kill(job, rng.sample(ROLES, rng.choice([1, 1, 2])))
+            killed = _kill(job, rng.sample(ROLES, rng.randint(1, 2)))
             if killed:
                 hits.update([*killed, *["kills"] * len(killed), f"in {now}"])
                 hits.update({"during a save": saving, "two at once": len(killed) == 2})

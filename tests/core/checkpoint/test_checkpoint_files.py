@@ -20,7 +20,7 @@ from headrace.core.checkpoint import manifest, writing
 from headrace.core.checkpoint.reading import Checkpoint, Held
 from headrace.core.checkpoint.store import Store, find_checkpoint
 from headrace.core.scope import DeviceTensor
-from headrace.proto.checkpoint_pb2 import Manifest
+from headrace.proto.checkpoint_pb2 import Manifest, Piece
 
 from support import training_cases as cases
 
@@ -255,13 +255,30 @@ def test_a_mutated_manifest_gives_a_clean_error_or_the_same_weights(tmp_path, st
     assert 100 < refused < 300
 
 
+def with_a_hash_table(steps, **options):
+    def model(*data):
+        rows = hr.layers.embedding(
+            data[0], [None, 2], param_attr="hashed", admit_after=3, evict_after=2
+        )
+        return cases.counting(*data) + hr.layers.mean(hr.layers.square(rows - 1.0))
+
+    trainer, feed = cases.start(model, cases.OPTIMIZERS["adam"], **options)
+    with trainer:
+        for step in range(trainer.global_step, steps):
+            trainer.step(feed(cases.samples(4, step)))
+    return dict(trainer.parameters) | {"hashed": trainer.parameters["hashed"][range(cases.ROWS)]}
+
+
 def test_the_stored_checkpoint_of_format_1_opens_whole(interpreted):
-    assert Checkpoint(FIXTURE).journal().records[0].steps == 3
-    cases.assert_same_parameters(train(None, 5, first=3, init_from=FIXTURE), train(None, 5))
+    checkpoint = Checkpoint(FIXTURE)
+    assert checkpoint.journal().records[0].steps == 5
+    kinds = {piece.kind for part in checkpoint.manifest.parts for piece in part.pieces}
+    assert kinds == set(Piece.Kind.values())
+    cases.assert_same_parameters(with_a_hash_table(8, init_from=FIXTURE), with_a_hash_table(8))
 
 
 if __name__ == "__main__":  # Writes the fixture. Once a format is released, its fixture stays.
     with tempfile.TemporaryDirectory() as folder:
-        train(folder, 3)
+        with_a_hash_table(5, job_dir=folder)
         shutil.rmtree(FIXTURE)
         shutil.copytree(find_checkpoint(Path(folder)).path, FIXTURE)
