@@ -72,12 +72,14 @@ class JobFolder:
     @contextmanager
     def supervised(self) -> Iterator[None]:
         """For the launcher, which forgets the servers when it ends."""
-        (self.path / "running").touch()
+        with self.writing():
+            (self.path / "running").touch()
         try:
             yield
         finally:
-            (self.path / "running").unlink(missing_ok=True)
-            self.forget_servers()
+            with suppress(OSError):  # A read-only folder must not hide how the job has ended.
+                (self.path / "running").unlink(missing_ok=True)
+                self.forget_servers()
 
     def control(self) -> Control:
         try:
@@ -125,10 +127,8 @@ class JobFolder:
         return None
 
     def forget_servers(self) -> None:
-        """It only tidies up, so a read-only folder must not hide how the job has ended."""
         for announcement in self.path.glob("pserver-*.endpoint"):
-            with suppress(OSError):
-                announcement.unlink()
+            announcement.unlink(missing_ok=True)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

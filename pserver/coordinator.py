@@ -179,6 +179,9 @@ class Coordinator:
                 keeper.store.discard(serial)
             model.stuck = True
             model.session.fail(Failure(str(error), recoverable=isinstance(error, PeerLost)))
+            if not isinstance(error, PeerLost):
+                with suppress(JobError):  # A trainer that waits on a held shard would never hear.
+                    self._obey(self._holding)
             return error
         return None
 

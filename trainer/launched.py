@@ -60,7 +60,8 @@ class LaunchedGroup(Group):
         program = trainer_program(task.program, plan, control.shares)
         programs = [server_program(task.program, plan, k, control.shares) for k in servers]
         if self.rank == 0:
-            write_whole(folder.program_file(model), str(program))
+            with folder.writing():
+                write_whole(folder.program_file(model), str(program))
         connections = [
             Connection(k, _endpoint(folder, k, control), folder.credentials, control, self.rank)
             for k in servers

@@ -4,6 +4,7 @@ Each scenario runs as a script with mounts of its own, so that none can outlive 
 """
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -70,9 +71,8 @@ def scenario(folder, harm):
 
     refused = run(folder, TRAIN, **shape)
     assert refused.code == 1
-    assert f"cannot write to the job folder {job.job_dir}: {cause}" in refused.stderr, (
-        refused.stderr
-    )
+    assert re.search(f"cannot write .*{job.job_dir}.*: {cause}", refused.stderr), refused.stderr
+    assert "restart" not in refused.stderr
 
     mend()
     again = run(folder, TRAIN, **shape)
