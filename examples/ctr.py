@@ -21,7 +21,7 @@ import headrace as hr
 from headrace import data, layers
 
 COUNTS, CATEGORIES = [f"I{k}" for k in range(1, 14)], [f"C{k}" for k in range(1, 27)]
-WIDTH, HIDDEN = 8, (128, 64)
+WIDTH, HIDDEN, RATE, WARM_UP = 8, (128, 64), 0.015, 20
 LEAST_STEPS = 75  # A small table gets as many epochs as it takes to make these.
 
 
@@ -100,7 +100,10 @@ def load(args):
 def build_model(features, steps):
     logit, label = deep_fm(features), layers.data("label", [1])
     loss = layers.mean(layers.sigmoid_cross_entropy_with_logits(logit, label))
-    rate = layers.polynomial_decay(0.015, steps, 0.0015)
+    # Adagrad's first steps are its longest. In async mode several start from the same weights,
+    # and would overshoot together.
+    falling = layers.polynomial_decay(RATE, steps, RATE / 10)
+    rate = layers.linear_lr_warmup(falling, min(WARM_UP, math.ceil(steps / 4)), RATE / 20, RATE)
     # Starting Adagrad's sums above 0 keeps an id that is seen once from taking a full step.
     optimizer = hr.optimizer.Adagrad(rate, initial_accumulator_value=1e-4)
     return loss, optimizer, hr.metrics.AUC(layers.sigmoid(logit), label)

@@ -33,16 +33,18 @@ def criteo(rows, seed):
 
 
 @pytest.mark.long
-def test_raw_criteo_logs_give_the_same_scores_alone_and_under_a_launch(tmp_path):
+def test_raw_criteo_logs_are_learned_alone_and_in_both_modes(tmp_path):
     text = "".join([*criteo(2000, 0), "1\tcut short\n"])
     train = saved(tmp_path, gzip.compress(text.encode()), "train.gz")
     test = saved(tmp_path, "".join(criteo(301, 1)), "test.txt")
-    arguments = "--train", train, "--test", test, "--skip-bad-rows", 1, "--epochs", 5
+    arguments = "--train", train, "--test", test, "--skip-bad-rows", 1, "--epochs", 10
     alone = scores(run(tmp_path, EXAMPLE, *arguments))
     assert alone["auc"] > 0.85
     assert (alone["train"], alone["test"], alone["skipped"]) == (2000, 301, 1)
     launched = scores(run(tmp_path, EXAMPLE, *arguments, trainers=2, pservers=2))
     assert launched == pytest.approx(alone, abs=1e-3)
+    stale = scores(run(tmp_path, EXAMPLE, *arguments, trainers=2, options=["--mode", "async"]))
+    assert stale["auc"] > 0.85
 
 
 @pytest.mark.long
