@@ -119,7 +119,12 @@ class Job:
         return (self.job_dir / "logs" / f"{role}-{rank}.log").read_text(errors="replace")
 
     def wait(self):
-        self.launcher.wait(PATIENCE_SECONDS)
+        try:
+            self.launcher.wait(PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            stacks = headrace("admin", "stacks", "--job-dir", self.job_dir, timeout=60)
+            error.add_note("\n".join([self.stderr, stacks.stdout, stacks.stderr]))
+            raise
         return self
 
     def results(self):
