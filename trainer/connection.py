@@ -86,6 +86,9 @@ class Connection:
     def close(self) -> None:
         self._outbox.put(None)
         self._channel.close()
+        # Its finaliser takes a lock that gRPC's daemon threads share. Once the interpreter has
+        # begun to end, one of them may have been stopped while it held that lock.
+        self._replies = iter(())
 
     def _open(self, step: int) -> Encoder:
         if self._encoder is None:

@@ -5,6 +5,7 @@ import itertools
 import pkgutil
 import random
 import threading
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 
@@ -131,6 +132,16 @@ def test_every_method_refuses_a_call_without_the_jobs_token(rig, metadata):
             list(call(iter([rig.hello(0)]), 60, metadata))
         assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED, method.name
     assert not rig.server.models
+
+
+def test_a_closed_stream_is_not_left_for_the_interpreters_end_to_finalise(rig):
+    """There it can wait for ever on a lock of a daemon thread, and the job with it."""
+    client = rig.client()
+    stream = weakref.ref(client._connections[0]._replies)
+    take_step(client)
+    client.leave()
+    client.disconnect()
+    assert stream() is None
 
 
 def test_a_second_server_cannot_share_a_port(rig):
