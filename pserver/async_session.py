@@ -1,6 +1,7 @@
 """A session in async mode, where each push is a step of its own."""
 
 import queue
+import threading
 from collections.abc import Iterable, Iterator
 
 from headrace.core.checkpoint.journal import Journal, unapplied
@@ -9,7 +10,7 @@ from headrace.core.job import Control
 from headrace.proto.frames import Message, ProtocolError
 from headrace.proto.journal_pb2 import Share
 from headrace.proto.service_pb2 import EndOfPush, Frame, Reply
-from headrace.pserver.rounds import Failure
+from headrace.pserver.rounds import Failure, went_away
 from headrace.pserver.session import Session, call_of
 from headrace.pserver.shard import Shard
 from headrace.pserver.turns import AsyncRounds, Dealer
@@ -31,6 +32,13 @@ class AsyncSession(Session):
         listeners = range(1, control.pservers) if journal else [0]
         self.outboxes = {server: queue.SimpleQueue[int | None]() for server in listeners}
         self._following = journal is None
+        self._patience = control.lease_seconds + _SECONDS_TO_NOTICE
+        self._missing: dict[int, threading.Timer] = {}  # Until the launcher answers for each.
+
+    def join(self, header: Frame) -> None:
+        with self._changed:
+            super().join(header)
+            self._account_for(header.trainer)
 
     def hears(self, header: Frame) -> bool:
         """A shard may lag behind server 0, but never behind what the trainer has seen there."""
@@ -43,11 +51,17 @@ class AsyncSession(Session):
         with self._changed:
             return list(frames)
 
-    def welcome(self) -> tuple[Reply, bytes]:
-        with self._changed:
-            if self.journal and self.journal.entries:
-                return Reply(under_way=True), self.journal.message.SerializeToString()
-            return super().welcome()
+    def welcome(self, trainer: int) -> tuple[Reply, bytes]:
+        """A pause may hold up the last push of the trainer that this one replaces. The journal
+        must have that first, or the script would take the step again."""
+        dealer, journal = self._dealer, self.journal
+        if dealer and journal:
+            with self._changed:
+                self._wait(lambda: not dealer.has_turn(trainer) or self._is_gone(trainer))
+                self._check_present(trainer)
+                if journal.entries:
+                    return Reply(under_way=True), journal.message.SerializeToString()
+        return super().welcome(trainer)
 
     def turn(self, header: Frame) -> Reply:
         dealer, journal, trainer = self._dealer, self.journal, header.trainer
@@ -74,15 +88,28 @@ class AsyncSession(Session):
                 self._dealer.take_back(trainer)
                 self._changed.notify_all()
 
+    def leave(self, trainer: int, exiting: bool = False) -> None:
+        with self._changed:
+            self.give_back(trainer)
+            self._account_for(trainer)
+            super().leave(trainer, exiting)
+
     def disconnect(self, trainer: int) -> None:
+        """Only its stream may have broken. The launcher then sees no death, and the trainer may
+        wait on server 0 for a push that this server will never hold."""
         with self._changed:
             self.give_back(trainer)
             super().disconnect(trainer)
+            if self.rounds.is_replaceable(trainer):
+                timer = threading.Timer(self._patience, self.fail, [went_away(trainer)])
+                self._missing[trainer], timer.daemon = timer, True
+                timer.start()
             self._finish(None)
 
     def is_replaceable(self, trainer: int) -> bool:
         with self._changed:
             gone = self._changed.wait_for(lambda: self._is_gone(trainer), _SECONDS_TO_NOTICE)
+            self._account_for(trainer)
             return gone and self.rounds.is_replaceable(trainer)
 
     def waiting_for(self) -> list[int]:
@@ -171,6 +198,10 @@ class AsyncSession(Session):
         assert self._dealer is not None
         turn = self._dealer.applied(marker.ticket)
         journal.add_turn(marker.call, shares, self.rounds.trainers, turn.batch, turn.staleness)
+
+    def _account_for(self, trainer: int) -> None:
+        if timer := self._missing.pop(trainer, None):
+            timer.cancel()
 
     def _is_gone(self, trainer: int) -> bool:
         return trainer not in self.connected

@@ -38,6 +38,10 @@ class Failure:
     recoverable: bool = False  # Something was lost, and a new generation will not miss it.
 
 
+def went_away(trainer: int) -> Failure:
+    return Failure(f"trainer {trainer} went away without finishing", trainer, recoverable=True)
+
+
 class Rounds(Generic[Payload]):
     """A method that completes a round returns that round's payloads, by rising rank."""
 
@@ -115,7 +119,7 @@ class Rounds(Generic[Payload]):
 
     def lose(self, trainer: int) -> None:
         if trainer not in self.left | self.exiting:
-            self.fail(Failure(f"trainer {trainer} went away without finishing", trainer, True))
+            self.fail(went_away(trainer))
 
     def hold(self) -> int:
         """Stay at this version, which it returns, until `allow` says otherwise."""

@@ -164,7 +164,7 @@ class Server:
             hello = read_message(frames, lambda *_: None, MOST_JOIN_BYTES)
             if hello is None:
                 return
-            session, trainer = self._admit(hello), hello.header.trainer
+            session, trainer = self._admit(hello, context), hello.header.trainer
         except (JobError, ValueError) as error:
             rpc.abort(context, error)
         del hello
@@ -178,7 +178,7 @@ class Server:
             session.fail(Failure(f"trainer {trainer} sent a bad message: {error}", trainer))
             rpc.abort(context, error)
 
-    def _admit(self, hello: Message) -> Session:
+    def _admit(self, hello: Message, context: grpc.ServicerContext) -> Session:
         header, join, control = hello.header, hello.header.join, self.control
         if header.generation != control.generation:
             raise PeerLost(
@@ -195,6 +195,8 @@ class Server:
             raise ProtocolError(f"the job has no trainer {header.trainer}")
         with self._setting_up:
             model = self.models.get(join.model) or self._add_model(hello)
+        if not context.is_active():  # Its replacement may be waiting for the same place.
+            raise PeerLost("the stream is closed")
         model.session.join(header)
         log.info("trainer %d has joined at step %d", header.trainer, model.session.shard.step)
         return model.session

@@ -81,7 +81,7 @@ class Session:
         """`frames` read the shard, which cannot change while a trainer is outside any round."""
         return frames
 
-    def welcome(self) -> tuple[Reply, bytes]:
+    def welcome(self, trainer: int) -> tuple[Reply, bytes]:
         """The answer to a join, and the journal if a checkpoint's may be out of date."""
         return Reply(), b""
 

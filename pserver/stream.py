@@ -39,7 +39,7 @@ class Stream:
 
     def serve(self, frames: Iterator[bytes]) -> Iterator[bytes]:
         self._session.wait_for_turn(self._trainer)
-        reply, journal = self._session.welcome()
+        reply, journal = self._session.welcome(self._trainer)
         yield from self._reply([(("", DATA), np.frombuffer(journal, np.uint8))], reply)
         limit = self._shard.push_bytes + _SPARE_BYTES
         while message := read_message(frames, self._stage, limit):

@@ -7,11 +7,12 @@ import random
 import threading
 import weakref
 from contextlib import suppress
-from dataclasses import replace
 
 import grpc
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
 import headrace as hr
 from headrace import proto
@@ -19,79 +20,20 @@ from headrace.core.credentials import Credentials
 from headrace.core.errors import PeerLost
 from headrace.core.executor import Executor
 from headrace.core.ir import serde
-from headrace.core.job import Control, JobFolder
 from headrace.core.transpiler.plan import place
 from headrace.core.transpiler.server_side import server_program
 from headrace.proto import service_pb2 as pb
-from headrace.proto import transport
-from headrace.proto.frames import DATA, ROWS, Encoder
+from headrace.proto.frames import DATA, ROWS
+from headrace.pserver.queries import descriptor
 from headrace.pserver.server import Server
 from headrace.pserver.shard import Shard
-from headrace.trainer.client import Client
-from headrace.trainer.connection import Connection
 
 from support.mutation import mutate_message, mutated
+from support.rig import Rig, frame, send_step, take_step
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 CLEAN = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED, grpc.StatusCode.DATA_LOSS)
 CLEAN += (grpc.StatusCode.FAILED_PRECONDITION,)
-
-
-class Rig:
-    """Server 0 of 1, in this process. Each of its models has a table and a matrix."""
-
-    def __init__(self, path, trainers=1):
-        self.folder = JobFolder(path)
-        self.control = Control(trainers, 1, generation=2, keep_checkpoints=0)
-        self.folder.write_control(self.control)
-        self.credentials = self.folder.credentials
-        self.credentials.create()
-        self.server = Server(0, self.control, self.folder)
-        self.endpoint = self.server.start("127.0.0.1:0", self.credentials)
-        self.folder.announce(0, 2, self.endpoint)
-        self.channel = transport.open_channel(self.endpoint, self.credentials, 20)
-        self.models = itertools.count()
-
-        ids = hr.layers.data("ids", [1], dtype="int64")
-        rows = hr.layers.embedding(ids, [5, 2], True, param_attr="table")
-        hr.optimizer.SGD(1.0).minimize(hr.layers.mean(hr.layers.fc(rows, 3, 1, "w", False)))
-        self.plan = place(hr.default_main_program(), 1)
-        self.program = server_program(hr.default_main_program(), self.plan, 0, trainers)
-
-    def client(self, rank=0, model=None, **control):
-        control = replace(self.control, **control)
-        connection = Connection(0, self.endpoint, self.credentials, control, rank)
-        client = Client(self.plan, rank, [connection])
-        client.model = next(self.models) if model is None else model
-        client.join(pb.Join(model=client.model, trainers=control.trainers), [self.program])
-        return client
-
-    def hello(self, model, main=None, startup=None):
-        programs = {"main": main or self.program, "startup": startup or self.program.startup}
-        data = {
-            k: v if isinstance(v, bytes) else v.serialize_to_string() for k, v in programs.items()
-        }
-        tensors = {(name, DATA): np.frombuffer(value, np.uint8) for name, value in data.items()}
-        return frame(pb.Frame(join={"model": model, "trainers": 1}), tensors, 0)
-
-    def exchange(self, frames):
-        """The error that ends the stream, if one does."""
-        call = self.channel.stream_stream(transport.EXCHANGE)
-        try:
-            list(call(iter(frames), 60, transport.metadata(self.credentials)))
-        except grpc.RpcError as error:
-            return error
-        return None
-
-    def weights(self, model):
-        shard = self.server.models[model].session.shard
-        return [shard.read(name, None).tolist() for name in ("table", "w")]
-
-
-def frame(body, tensors, sequence=1):
-    encoder = Encoder(2, 0, 0, sequence)
-    assert not [full for key, tensor in tensors.items() for full in encoder.add(key, tensor)]
-    return encoder.finish(body)
 
 
 def push(rows=(1, 3), table=4, w=6, dtype="float32", weight=1, more=None):
@@ -100,33 +42,20 @@ def push(rows=(1, 3), table=4, w=6, dtype="float32", weight=1, more=None):
     return frame(pb.Frame(end_of_push={"share": {"weight": weight}}), tensors | (more or {}))
 
 
-def take_step(client):
-    client.pull([("w", None)])
-    send_step(client)
-
-
-def send_step(client, row=1):
-    with client.stepping(pb.EndOfPush().share):
-        client.push("table", np.array([row]), np.ones(2, "float32"))
-        client.push("w", None, np.ones(6, "float32"))
-        client.end_push(1, False, 0, [])
-
-
 @pytest.fixture
 def rig(tmp_path, request):
-    rig = Rig(tmp_path, getattr(request, "param", 1))
-    yield rig
-    rig.channel.close()
-    rig.server.stop()
+    with Rig(tmp_path, getattr(request, "param", 1)) as rig:
+        yield rig
 
 
 @pytest.mark.parametrize("metadata", [(), (("authorization", "Bearer guess"),)])
 def test_every_method_refuses_a_call_without_the_jobs_token(rig, metadata):
     names = [name for _, name, _ in pkgutil.iter_modules(proto.__path__) if name.endswith("_pb2")]
     modules = [importlib.import_module(f"headrace.proto.{name}") for name in names]
-    services = [s for module in modules for s in module.DESCRIPTOR.services_by_name.values()]
-    assert len(services) >= 6
-    for method in (method for service in services for method in service.methods):
+    files = [x.DESCRIPTOR for x in (*modules, health_pb2, reflection_pb2)] + [descriptor().file]
+    methods = [m for file in files for s in file.services_by_name.values() for m in s.methods]
+    assert {"Exchange", "Follow", "TrainerLost", "SetLr", "Check"} <= {m.name for m in methods}
+    for method in methods:
         call = rig.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
         with pytest.raises(grpc.RpcError) as refusal:
             list(call(iter([rig.hello(0)]), 60, metadata))
