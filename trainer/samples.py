@@ -39,8 +39,13 @@ class Reading(NamedTuple):
             samples = restore(self.mapping, samples, self.transform)
         if isinstance(samples, Source):
             return samples.bind(needed)
-        if isinstance(samples, str | os.PathLike):
-            raise TypeError(f"{samples!r} is no samples; to read a file, see headrace.data")
+        if isinstance(samples, str | os.PathLike) or not (
+            isinstance(samples, Iterable) or callable(samples) or hasattr(samples, "__getitem__")
+        ):
+            raise TypeError(
+                f"{samples!r} is no samples; to say how a file's columns become the data layers "
+                f"{list(inputs)}, pass headrace.data.Dataset(rows, fields)"
+            )
         return Samples(samples, needed, [x for x in block.vars.values() if x.is_data])
 
     def _is_raw(self, samples: Any, inputs: Sequence[str]) -> bool:

@@ -231,7 +231,8 @@ class Trainer:
         self._check_open()
         check_positive(batch_size=batch_size)
         names = names_in(self._loss.block.program, outputs)
-        model, run = self._scorer(names)
+        model, run = self._scorer(outputs if isinstance(outputs, Mapping) else names)
+        names = model.outputs
         data = self._reading.batches(samples, model.program, model.inputs)
         path = None if to is None else as_path(to)
         file, values = None if path else self._calls.file(), dict[str, LoDTensor]()
@@ -244,11 +245,13 @@ class Trainer:
         arguments = self._identity(data) | {"of": ", ".join(names), "to a file": bool(path)}
         self._calls.look("predict", arguments, work, again=True)
         found = scoring.recall(file) if file and not values else values
-        return scoring.as_returned(found, names, isinstance(outputs, Variable | str))
+        single = len(names) == 1 and isinstance(outputs, Variable | str | Mapping)
+        return scoring.as_returned(found, names, single)
 
     def export(self, path: AnyPath, outputs: Outputs, *, dataset: Source | None = None) -> None:
         """Write what computes `outputs`, with its weights, to a folder that `load` reads.
 
+        A dict gives the outputs names, for the columns of predictions and for ONNX.
         Every rank calls it, and rank 0 writes it. It replaces an earlier export at one stroke.
         It carries the fields of `dataset`, which by default is the last one that was fitted.
         """
@@ -288,10 +291,13 @@ class Trainer:
         return dict(data.identity()) if self._group.store or self.world_size > 1 else {}
 
     def _metrics(self, metrics: Metrics | None) -> dict[str, Metric]:
+        wrong = TypeError("metrics are a dict, such as {'auc': metrics.AUC(p, label)}")
         if metrics is not None and not isinstance(metrics, Mapping):
-            raise TypeError("metrics are a dict, such as {'auc': metrics.AUC(p, label)}")
+            raise wrong
         chosen = {}
         for name, x in (metrics or {"loss": self._loss}).items():
+            if not isinstance(x, Metric | Variable):
+                raise wrong
             chosen[name] = x if isinstance(x, Metric) else Mean(x)
             if x is self._loss:
                 chosen[name].goal = "min"
@@ -314,10 +320,11 @@ class Trainer:
         model.program.random_seed = self._seed
         return model
 
-    def _scorer(self, names: list[str]) -> tuple[Inference, scoring.Run]:
+    def _scorer(self, outputs: list[str] | Mapping[str, Variable]) -> tuple[Inference, scoring.Run]:
         source, task, group, calls = self._loss.block.program, self._task, self._group, self._calls
-        if (key := (source.version, *names)) not in self._scorers:
-            model = self._inference(names)
+        if (key := (source.version, *outputs, *names_in(source, outputs))) not in self._scorers:
+            model = self._inference(outputs)
+            names = model.outputs
             stored(model.weights, source, task, group)
             compiled = task.executor.compile(
                 group.reader(leaving_state_alone(model.program)), names

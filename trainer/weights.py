@@ -37,7 +37,8 @@ def stored(
     for x in variables:
         if x.name not in known and isinstance(x, Parameter):
             raise ProgramError(
-                f"{x.name!r} is needed, but not by the loss, so it was never trained"
+                f"{x.name!r} is needed, but not by the loss, so it was never trained; if the "
+                "model has been built again, make a new Trainer"
             )
         if x.name not in known and x.name not in task.scope.tensors:
             task.executor.run(pruned(source.startup, [x.name]), scope=task.scope)

@@ -110,7 +110,10 @@ def stores_in(path: Path) -> list[Store]:
         raise CheckpointError(f"there is no folder {path}")
     stores = [store for store in map(Store, JobFolder(path).models() or [path]) if store.whole()]
     if not stores:
-        raise CheckpointError(f"{path} holds no checkpoint")
+        raise CheckpointError(
+            f"{path} holds no checkpoint. A Trainer with a job_dir saves one when it is closed; "
+            "an exported model is for trainer.parameters.load"
+        )
     return stores
 
 

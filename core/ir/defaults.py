@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from headrace.core.ir import unique_name
 from headrace.core.ir.program import Program
 
 _main = Program()
@@ -16,6 +17,16 @@ def default_main_program() -> Program:
 def default_startup_program() -> Program:
     """The program that gives the parameters their first values."""
     return _main.startup
+
+
+def new_program() -> None:
+    """Build from here on in empty default programs, with automatic names that count from zero.
+
+    A notebook's cell that begins with it builds the same model however often it is run.
+    """
+    global _main
+    _main = Program()
+    unique_name.start_again()
 
 
 @contextmanager

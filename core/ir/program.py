@@ -134,7 +134,7 @@ class Block:
                     raise RuleError(
                         f"it exists with {field} {getattr(existing, field)} (from "
                         f"{existing.origin.file}:{existing.origin.line}) and cannot also have "
-                        f"{given[field]}; use another name, or build in a new Program"
+                        f"{given[field]}; use another name, or call new_program() first"
                     )
         return existing
 

@@ -16,6 +16,10 @@ def generate(stem: str) -> str:
     return f"{_prefix}{stem}_{_counts[stem] - 1}"
 
 
+def start_again() -> None:
+    _counts.clear()
+
+
 @contextmanager
 def guard(prefix: str = "") -> Iterator[None]:
     """Count from zero inside the block, so that building a model twice gives the same names."""

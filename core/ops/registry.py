@@ -123,7 +123,7 @@ def definition(op_type: str) -> Definition | Structure:
     if op_type not in OPS and op_type.startswith(CUSTOM):
         raise RuleError("this op is defined by user code; import the module that defines it first")
     if op_type not in OPS:
-        close = difflib.get_close_matches(op_type, OPS, n=1)
+        close = difflib.get_close_matches(op_type.lower(), OPS, n=1)
         raise RuleError("there is no such op" + (f"; did you mean {close[0]}?" if close else ""))
     return OPS[op_type]
 

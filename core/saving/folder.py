@@ -140,7 +140,10 @@ class ModelFolder(Saved):
     def __init__(self, path: Path) -> None:
         self.path = path
         if not (path / MANIFEST).exists():
-            raise ModelFileError(f"{path} is no exported model: it has no {MANIFEST}")
+            raise ModelFileError(
+                f"{path} is no exported model: it has no {MANIFEST}. Trainer.export writes one; "
+                "a job's checkpoints are for Trainer(init_from=)"
+            )
         with self._reading(MANIFEST):
             content = self._manifest()
             self.checksum, self.mapping = _checksum(content), content["mapping"]

@@ -1,6 +1,6 @@
 """The part of a program that computes some outputs once training is over."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.core.errors import ProgramError
@@ -8,7 +8,7 @@ from headrace.core.ir.program import Program
 from headrace.core.ir.slicing import pruned
 from headrace.core.ir.variable import Variable, VarType
 
-Outputs = Variable | str | Iterable[Variable | str]
+Outputs = Variable | str | Iterable[Variable | str] | Mapping[str, Variable]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Inference:
 
 def names_in(program: Program, variables: Outputs) -> list[str]:
     """A variable of another program would be taken for whatever has its name in this one."""
+    if isinstance(variables, Mapping):
+        variables = variables.values()
     listed = [variables] if isinstance(variables, Variable | str) else list(variables)
     block = program.global_block()
     for x in listed:
@@ -65,4 +67,15 @@ def for_inference(
     needed = needed_inputs(twin, names)
     if inputs is not None and (missing := [name for name in needed if name not in fed]):
         raise ProgramError(f"the outputs need {missing}, but only {fed} are listed as fed")
+    if isinstance(outputs, Mapping):
+        names = [_also_named(twin, *pair) for pair in zip(names, outputs, strict=True)]
     return Inference(twin, needed if inputs is None else fed, names)
+
+
+def _also_named(program: Program, name: str, new: str) -> str:
+    block = program.global_block()
+    if new != name:
+        if block.has_var(new):
+            raise ProgramError(f"an output cannot be named {new!r}, which the model already uses")
+        block.append_op("assign", {"X": name}, {"Out": block.create_var(new)})
+    return new

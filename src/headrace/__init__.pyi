@@ -29,6 +29,7 @@ from .core.ir.attributes import AttrType as AttrType
 from .core.ir.defaults import default_main_program as default_main_program
 from .core.ir.defaults import default_startup_program as default_startup_program
 from .core.ir.defaults import name_scope as name_scope
+from .core.ir.defaults import new_program as new_program
 from .core.ir.defaults import program_guard as program_guard
 from .core.ir.operator import Operator as Operator
 from .core.ir.program import Block as Block

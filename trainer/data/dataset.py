@@ -45,6 +45,8 @@ class Dataset(Source):
     def __init__(
         self, table: Any, fields: Mapping[str, Field], transform: Transform | None = None
     ) -> None:
+        if not isinstance(fields, Mapping):
+            raise TypeError("fields are a dict by data layer, such as {'label': Label('clicked')}")
         for name, field in fields.items():
             if type(field) not in KINDS.values():
                 raise TypeError(f"field {name!r} must be one of {', '.join(KINDS)}, not {field!r}")
@@ -52,6 +54,9 @@ class Dataset(Source):
         self.fields, self.transform = dict(fields), transform
         self.skipped_rows = 0  # By the last call that was given this data set.
         self._bad_rows: dict[str, list[int]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {', '.join(self.fields)} on {self.table!r}>"
 
     def bind(self, layers: Sequence[Variable]) -> Batches:
         needed = [layer.name for layer in layers]
@@ -64,6 +69,9 @@ class Dataset(Source):
                 f"no field is named after the data layer {missing[0]!r}, only {list(self.fields)}"
             )
         fields = {name: self.fields[name] for name in needed}
+        for layer in () if self.transform else layers:
+            with on_behalf_of(feed_site(layer)):
+                fields[layer.name].check_suits(layer)
         self.table.places(_columns(fields))
         bad = self._find_bad_rows(fields) if self.table.skip_bad_rows else []
         self.skipped_rows = len(bad)

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.core.backends.base import HostArray
+from headrace.core.errors import RuleError
+from headrace.core.ir.variable import Variable
 from headrace.core.primitives.indices import Index, lengths, offsets_of
 from headrace.core.tensors import LoDTensor
 from headrace.trainer.data.cells import (
@@ -42,6 +44,7 @@ class Field(ABC):
     takes_many = False  # Columns.
     can_refuse = True  # A cell.
     is_target = False
+    is_sequence = False
 
     def __post_init__(self) -> None:
         names = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
@@ -58,6 +61,13 @@ class Field(ABC):
     @abstractmethod
     def convert(self, cells: Cells) -> LoDTensor:
         """Each row's value depends on that row alone. It may raise `BadRows`."""
+
+    def check_suits(self, layer: Variable) -> None:
+        if layer.lod_level != self.is_sequence:
+            raise RuleError(
+                f"it has lod_level={layer.lod_level}, but its field, {type(self).__name__}, gives "
+                + ("sequences" if self.is_sequence else "no sequences; IdList and Tokens do")
+            )
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,14 @@ class _Hashed(Field):
 
     can_refuse = False
 
+    def check_suits(self, layer: Variable) -> None:
+        super().check_suits(layer)
+        if layer.dtype.kind == "f":
+            raise RuleError(
+                f"it is {layer.dtype}, but its field, {type(self).__name__}, gives ids; declare it "
+                "with dtype='int64' for an embedding, or read it with Numbers"
+            )
+
     def hashed(self, text: Column) -> Index:
         return self.bucketed(hash_cells(*bytes_of(as_typed(text)), self._seeds))
 
@@ -228,6 +246,8 @@ class IdList(_Hashed):
     separator: str = ","
     last: int | None = None
 
+    is_sequence = True
+
     def convert(self, cells: Cells) -> LoDTensor:
         items, offsets = cells.items(self.columns[0], self.separator)
         starts = offsets[:-1] if self.last is None else offsets[1:] - self.last
@@ -249,6 +269,8 @@ class Tokens(_Hashed):
     first: int | None = None
     start: str | None = None
     end: str | None = None
+
+    is_sequence = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

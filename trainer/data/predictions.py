@@ -18,6 +18,7 @@ from headrace.trainer.data.reports import rows_at
 from headrace.trainer.data.table import Table
 
 _GROUP_ROWS, _GROUP_BYTES = 1 << 16, 16 << 20
+_OTHER_FORMATS = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx"}
 
 
 def write_parquet(
@@ -30,6 +31,8 @@ def write_parquet(
     path, keep = Path(path).expanduser(), [keep] if isinstance(keep, str) else keep
     if path.exists() and any(file.path and path.samefile(file.path) for file in table.files):
         raise DataError(f"{path} is being read, so the predictions cannot replace it")
+    if Path(path.name.lower().removesuffix(".gz")).suffix in _OTHER_FORMATS:
+        raise DataError(f"predictions are written as Parquet, so {path.name} should be *.parquet")
     inputs, done, writer = Pass(table, keep), 0, None
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:

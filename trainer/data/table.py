@@ -187,6 +187,9 @@ def _natural(path: Path) -> tuple[list[Any], str]:
 
 
 def _arrow_table(source: Any) -> Records:
+    for name, values in source.items() if isinstance(source, Mapping) else ():
+        if np.isscalar(values):  # Arrow would make a row of each character.
+            raise DataError(f"the column {name!r} is a single value; give one row as [row]")
     try:
         if isinstance(source, list | tuple):
             return pa.Table.from_struct_array(pa.array(source, from_pandas=True))
