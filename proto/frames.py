@@ -1,4 +1,4 @@
-"""Tensors on a stream: raw bytes behind a protobuf header, in frames of two mebibytes.
+"""Tensors on a stream: raw bytes behind a protobuf header, in frames of four mebibytes.
 
 A protobuf `bytes` field would cost five more copies, and gRPC refuses large messages. A frame is
 the header's length (4 bytes), the header, and its chunks, each aligned to 8 bytes.
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from headrace.proto.service_pb2 import Frame
 
-FRAME_BYTES = 2 << 20  # Each frame costs about 0.3 ms in gRPC; larger ones fall out of cache.
+FRAME_BYTES = 4 << 20  # Each frame costs about 0.3 ms in gRPC; larger ones leave too late.
 MOST_TENSORS = 1 << 17  # In one message.
 DATA, ROWS = 0, 1  # The parts of a gradient.
 _MOST_CHUNKS = 1024  # Keeps the header small when there are many tiny tensors.
@@ -50,6 +50,8 @@ class Encoder:
     def add(self, key: Key, tensor: Tensor) -> Iterator[bytes]:
         """Yields the frames that the tensor fills."""
         rest, chunks = tensor, self._header.chunks
+        if FRAME_BYTES - self._size < tensor.nbytes <= FRAME_BYTES:  # Whole, it is read in place.
+            yield self._flush()
         while True:
             room = (FRAME_BYTES - self._size) // tensor.itemsize
             chunk, rest = rest[:room], rest[room:]

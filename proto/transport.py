@@ -14,7 +14,7 @@ from headrace.proto.endpoints import is_loopback, is_numeric, joined, parsed
 from headrace.proto.frames import FRAME_BYTES
 
 EXCHANGE = "/headrace.ParameterServer/Exchange"
-MOST_MESSAGE_BYTES = 32 * FRAME_BYTES  # A frame with its header, or a list of a checkpoint's parts.
+MOST_MESSAGE_BYTES = 16 * FRAME_BYTES  # A frame with its header, or a list of a checkpoint's parts.
 
 # Names must mean what they mean to the host's other programs. gRPC's own resolver ignores NSS.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")

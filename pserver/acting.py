@@ -14,13 +14,13 @@ from headrace.core.errors import JobError, PeerLost
 from headrace.core.tables.slots import are_in
 from headrace.core.tables.stored import Column
 from headrace.proto import admin_pb2 as pb
-from headrace.proto.frames import FRAME_BYTES
 from headrace.pserver.models import Model
 
 if TYPE_CHECKING:
     from headrace.pserver.server import Server
 
 SHARDS = pb.DESCRIPTOR.services_by_name["Shards"]
+_RECTANGLE_BYTES = 2 << 20  # Other gRPC clients refuse messages of more than 4 MiB.
 
 
 def shard_answers(server: Server) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _copy(held: Held, wanted: Sequence[int]) -> tuple[range | HostArray, HostArr
     local, rest = np.divmod(np.array(wanted, np.int64) - own.start, own.step)
     places = np.flatnonzero((rest == 0) & (local >= 0) & (local < len(own)))
     size = (len(places) if wanted else len(own)) * matrix[0].nbytes
-    if size > FRAME_BYTES and size > psutil.virtual_memory().available / 2:
+    if size > _RECTANGLE_BYTES and size > psutil.virtual_memory().available / 2:
         raise JobError(
             f"a server has no room for a copy of its {size / 1e9:,.1f} GB of "
             f"{held.tensor.name!r}; ask for fewer rows"
@@ -110,8 +110,8 @@ def _copy(held: Held, wanted: Sequence[int]) -> tuple[range | HostArray, HostArr
 
 
 def _rectangles(places: range | HostArray, matrix: HostArray) -> Iterator[pb.Rectangle]:
-    width = FRAME_BYTES // matrix.itemsize
-    height = max(FRAME_BYTES // (matrix.shape[1] * matrix.itemsize + 8), 1)
+    width = _RECTANGLE_BYTES // matrix.itemsize
+    height = max(_RECTANGLE_BYTES // (matrix.shape[1] * matrix.itemsize + 8), 1)
     for top in range(0, len(matrix), height):
         for left in range(0, matrix.shape[1], width):
             data = matrix[top : top + height, left : left + width].tobytes()

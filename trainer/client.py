@@ -12,14 +12,14 @@ from headrace.core.backends.base import HostArray
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.primitives.indices import Index
-from headrace.core.tables.slots import buckets_of
 from headrace.core.tables.stored import RowChoice, View
-from headrace.core.transpiler.plan import Placement, Plan
+from headrace.core.transpiler.plan import Plan
 from headrace.proto import service_pb2 as pb
 from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
 from headrace.proto.journal_pb2 import Call, Journal, Share, Tally
 from headrace.trainer.clock import Clock
 from headrace.trainer.connection import Connection
+from headrace.trainer.routing import Request, by_server, rows_at, split
 
 
 class Client:
@@ -104,10 +104,13 @@ class Client:
             self._ticket = 0
             self._connections[0].send(self.step, pb.Frame(give_back=pb.GiveBack()))
 
+    def by_server(self, name: str, rows: Index, places: Index) -> tuple[Index, Index]:
+        return by_server(self.plan.placements[name], rows, places)
+
     def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
         """Whole parameters are valid until they next change; rows are the caller's to keep."""
         requests = [
-            _Request(self.plan.placements[name], rows, self._target(name, rows))
+            Request(self.plan.placements[name], rows, self._target(name, rows))
             for name, rows in wanted
         ]
         due = [r for r in requests if r.rows is not None or r.placement.name not in self._current]
@@ -122,11 +125,11 @@ class Client:
         placement = self.plan.placements[name]
         self._current.discard(name)
         with self._clock.during("network", "push", parameter=name, bytes=gradient.nbytes):
-            for server, (local, part) in _split(placement, rows).items():
+            for server, (local, part) in split(placement, rows).items():
                 connection = self._connections[server]
                 if local is not None:
                     connection.add(self.step, (name, ROWS), local)
-                connection.add(self.step, (name, DATA), _rows(placement, gradient, part))
+                connection.add(self.step, (name, DATA), rows_at(placement, gradient, part))
 
     def end_push(
         self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
@@ -204,7 +207,7 @@ class Client:
             self._whole[name] = target
         return target
 
-    def _fetch(self, requests: Sequence["_Request"]) -> None:
+    def _fetch(self, requests: Sequence[Request]) -> None:
         """Ask every server first, so that they all work while this trainer waits once."""
         with self._talking("pull"):
             shares = [
@@ -222,17 +225,13 @@ class Client:
             for server, share in enumerate(shares):
                 self._receive(server, share)
 
-    def _receive(self, server: int, requests: Sequence["_Request"]) -> None:
+    def _receive(self, server: int, requests: Sequence[Request]) -> None:
         def destination(key: Key, dtype: np.dtype[Any], size: int) -> HostArray | None:
             return requests[key[1]].window(server)
 
         reply = self._reply(server, destination)
         for k, request in enumerate(requests):
-            if request.window(server) is None:
-                width, part = request.placement.width, request.parts[server][1]
-                request.result.reshape(-1, width)[part] = reply.tensors[
-                    request.placement.name, k
-                ].reshape(-1, width)
+            request.fill(server, reply.tensors[request.placement.name, k])
 
     def _send_all(self, body: pb.Frame) -> None:
         with self._talking("send"):
@@ -267,49 +266,8 @@ class Client:
             raise
 
 
-# For one server: its rows by its own numbers or by key (None for all), and their places in all.
-_Part = tuple[Index | None, Index | slice]
-
-
-def _split(placement: Placement, rows: Index | None) -> dict[int, _Part]:
-    if rows is None:
-        return {
-            server: (None, slice(r.start, r.stop, r.step)) for server, r in placement.rows.items()
-        }
-    if placement.buckets:
-        owners = buckets_of(rows, placement.buckets) % placement.rows[0].step
-        chosen = {server: np.flatnonzero(owners == server) for server in placement.rows}
-        return {server: (rows[places], places) for server, places in chosen.items()}
-    parts: dict[int, _Part] = {}
-    for server, held in placement.rows.items():
-        local = (rows - held.start) // held.step
-        places = np.flatnonzero(
-            (local * held.step + held.start == rows) & (local >= 0) & (local < len(held))
-        )
-        parts[server] = local[places], places
-    return parts
-
-
 def _index(rows: RowChoice) -> Index | None:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-
-
-def _rows(placement: Placement, flat: HostArray, part: Index | slice) -> HostArray:
-    matrix = flat.reshape(-1, placement.width)
-    return (matrix[part] if isinstance(part, slice) else matrix.take(part, axis=0)).ravel()
-
-
-class _Request:
-    def __init__(self, placement: Placement, rows: Index | None, result: HostArray) -> None:
-        self.placement, self.rows, self.result = placement, rows, result
-        self.parts = _split(placement, rows)
-
-    def window(self, server: int) -> HostArray | None:
-        """The stretch of the result that a server's reply can be read straight into, if any."""
-        part, width = self.parts[server][1], self.placement.width
-        if isinstance(part, slice) and part.step == 1:
-            return self.result[part.start * width : part.stop * width]
-        return None
 
 
 def _close_all(connections: Iterable[Connection]) -> None:

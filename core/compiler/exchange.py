@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from headrace.core.graph.nodes import Graph, Node, building, record
-from headrace.core.graph.rewrite import ancestors, rewrite
+from headrace.core.graph.rewrite import Copier, ancestors, rewrite
 from headrace.core.graph.values import Value, tensor
-from headrace.core.primitives.remote import Pull, Push, Remote, fetch, pull
-from headrace.core.primitives.rows import Gather, gather_distinct
+from headrace.core.primitives.remote import Pull, Push, Remote, by_server, fetch, pull
+from headrace.core.primitives.rows import Gather, gather_distinct, is_distinct
 
 
 def pull_parameters(graph: Graph) -> Graph:
@@ -32,6 +32,22 @@ def pull_parameters(graph: Graph) -> Graph:
 def _pull_rows(table: Remote, index: Value) -> Value:
     rows = tensor(table.output.dtype, index.dims[0], table.output.dims[1])
     return pull(table.inputs[0], table.name, rows, index)
+
+
+def order_rows(graph: Graph) -> Graph:
+    """List a lookup's distinct rows server by server. Then each server's rows, and their gradient,
+    are one stretch of memory, which travels without being shuffled."""
+    pulls = [node for node in graph.nodes if isinstance(node, Pull) and len(node.inputs) > 1]
+    ordered = {node.inputs[1].producer: node for node in pulls if is_distinct(node.inputs[1])}
+    copier = Copier()
+    with building() as nodes:
+        for node in graph.nodes:
+            copier.copy(node)
+            if first := ordered.get(node):
+                link, [(name, _)], listed = first.inputs[0], first.wanted, node.outputs[1:]
+                better = by_server(link, name, *(copier[value] for value in listed))
+                copier.known.update(zip(listed, better, strict=True))
+    return Graph(graph.args, nodes, [copier[value] for value in graph.results])
 
 
 def gather_pulls(graph: Graph) -> Graph:

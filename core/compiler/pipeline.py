@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from headrace.core.backends.base import OwnPasses
-from headrace.core.compiler.exchange import gather_pulls, pull_parameters, push_early
+from headrace.core.compiler.exchange import gather_pulls, order_rows, pull_parameters, push_early
 from headrace.core.compiler.expand import differentiate, expand
 from headrace.core.compiler.fusion import fuse
 from headrace.core.compiler.prune import prune
@@ -27,6 +27,7 @@ OPTIMISED: list[Pass] = [
     simplify_backward,
     sink_sums,
     simplify_backward,
+    order_rows,
     gather_pulls,
     push_early,
 ]

@@ -16,6 +16,9 @@ from headrace.core.primitives.indices import Index
 class Link(Protocol):
     """The trainer's side of the protocol, as a compiled program sees it. Arrays are flat."""
 
+    def by_server(self, name: str, rows: Index, places: Index) -> tuple[Index, Index]:
+        """The rows in the order that is cheapest to pull and push, and `places` among those."""
+
     def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
         """The given rows, or all, of each parameter, in one round trip."""
 
@@ -53,6 +56,14 @@ def fetch(wanted: Sequence[tuple[str, bool]], link: Link, *indices: Index) -> An
     rows = iter(indices)
     values = link.pull([(name, next(rows) if by_rows else None) for name, by_rows in wanted])
     return values if len(values) > 1 else values[0]
+
+
+def by_server(link: Value, name: str, rows: Value, places: Value) -> list[Value]:
+    return record(Host([link, rows, places], [like(rows), like(places)], _by_server, (name,)))
+
+
+def _by_server(name: str, link: Link, rows: Index, places: Index) -> tuple[Index, Index]:
+    return link.by_server(name, rows, places)
 
 
 class Push(Host):

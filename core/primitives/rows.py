@@ -138,7 +138,7 @@ def distinct(index: Value, height: Dim, padding: int | None = None) -> tuple[Val
     return found, places
 
 
-def _is_distinct(index: Value) -> bool:
+def is_distinct(index: Value) -> bool:
     node = index.producer
     return isinstance(node, Host) and node.function is indices.distinct and index is node.outputs[1]
 
@@ -146,7 +146,7 @@ def _is_distinct(index: Value) -> bool:
 def gather_distinct(node: Gather, fetch: Callable[[Value], Value]) -> Value:
     """The node's output, given a way to get rows that is too costly to use twice for one."""
     source, index = node.inputs
-    if _is_distinct(index):
+    if is_distinct(index):
         return fetch(index)
     found, places = distinct(index, source.dims[0])
     return gather(fetch(found), places, node.optional)
@@ -172,7 +172,7 @@ def merged(rows: Rows) -> Rows:
     """The same matrix with each row listed once."""
     if rows.distinct:
         return rows
-    if _is_distinct(rows.index):
+    if is_distinct(rows.index):
         return replace(rows, distinct=True)
     found, places = distinct(rows.index, rows.height)
     return Rows(found, dense(Rows(places, rows.data, found.dims[0])), rows.height, distinct=True)

@@ -94,6 +94,9 @@ class RecordingLink:
         self.parameters, self.machine = parameters, machine
         self.pushed, self.launches = {}, []
 
+    def by_server(self, name, rows, places):
+        return rows, places
+
     def pull(self, wanted):
         whole = [(self.parameters[name], rows) for name, rows in wanted]
         return [(x if rows is None else x[rows]).ravel() for x, rows in whole]
