@@ -39,6 +39,8 @@ class Initializer:
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """`value` throughout."""
+
     value: float = 0.0
     force_cpu: bool = False  # Ignored: the compiler decides.
 
@@ -48,6 +50,8 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
+    """Uniform from `low` to `high`."""
+
     low: float = -1.0
     high: float = 1.0
     seed: int = 0
@@ -58,6 +62,8 @@ class Uniform(Initializer):
 
 @dataclass(frozen=True)
 class Normal(Initializer):
+    """Normal, with mean `loc` and standard deviation `scale`."""
+
     loc: float = 0.0
     scale: float = 1.0
     seed: int = 0
@@ -108,6 +114,8 @@ class MSRA(Initializer):
 
 @dataclass(frozen=True)
 class NumpyArrayInitializer(Initializer):
+    """The given array, which has the parameter's shape."""
+
     value: ArrayLike
 
     def __call__(self, variable: Variable) -> None:

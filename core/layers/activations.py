@@ -8,6 +8,27 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import call, parameter, variable
 from headrace.core.param_attr import ParamAttrLike
 
+__all__ = [
+    "brelu",
+    "elu",
+    "gelu",
+    "hard_shrink",
+    "hard_sigmoid",
+    "hard_swish",
+    "leaky_relu",
+    "log_softmax",
+    "mish",
+    "prelu",
+    "relu6",
+    "selu",
+    "soft_relu",
+    "softmax",
+    "softshrink",
+    "stanh",
+    "swish",
+    "thresholded_relu",
+]
+
 
 def softmax(
     input: Variable, use_cudnn: bool = False, name: str | None = None, axis: int = -1

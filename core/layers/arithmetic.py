@@ -8,7 +8,65 @@ from typing import Protocol
 import numpy as np
 
 from headrace.core.ir.variable import Variable
-from headrace.core.layers.helper import activated, call, variable
+from headrace.core.layers.helper import activated, call, named, variable
+
+__all__ = [
+    "abs",
+    "acos",
+    "asin",
+    "atan",
+    "bmm",
+    "ceil",
+    "clamp",
+    "clip",
+    "cos",
+    "cos_sim",
+    "dot",
+    "elementwise_add",
+    "elementwise_div",
+    "elementwise_floordiv",
+    "elementwise_max",
+    "elementwise_min",
+    "elementwise_mod",
+    "elementwise_mul",
+    "elementwise_pow",
+    "elementwise_sub",
+    "equal",
+    "erf",
+    "exp",
+    "floor",
+    "greater_equal",
+    "greater_than",
+    "less_equal",
+    "less_than",
+    "log",
+    "log1p",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsigmoid",
+    "matmul",
+    "mul",
+    "not_equal",
+    "pow",
+    "reciprocal",
+    "relu",
+    "round",
+    "rsqrt",
+    "scale",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "square",
+    "sum",
+    "sums",
+    "tanh",
+    "tanh_shrink",
+]
 
 
 class _Unary(Protocol):
@@ -36,27 +94,27 @@ class _Logical(Protocol):
     ) -> Variable: ...
 
 
-def _unary(op_type: str) -> _Unary:
+def _unary(op_type: str, doc: str = "") -> _Unary:
     def layer(x: Variable, name: str | None = None) -> Variable:
         return call(op_type, x, name=name)
 
-    return layer
+    return named(layer, op_type, doc)
 
 
-def _binary(op_type: str) -> _Binary:
+def _binary(op_type: str, doc: str) -> _Binary:
     def layer(
         x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
     ) -> Variable:
         return activated(call(op_type, x, y, axis=axis, name=name), act)
 
-    return layer
+    return named(layer, op_type, doc)
 
 
-def _comparison(op_type: str) -> _Comparison:
+def _comparison(op_type: str, formula: str) -> _Comparison:
     def layer(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
         return call(op_type, x, y, out=cond)
 
-    return layer
+    return named(layer, op_type, f"{formula}, as bool. It is written to `cond` if that is given.")
 
 
 def _logical(op_type: str) -> _Logical:
@@ -65,29 +123,46 @@ def _logical(op_type: str) -> _Logical:
     ) -> Variable:
         return call(op_type, x, y, out=out, name=name)
 
-    return layer
+    return named(layer, op_type)
 
 
-relu, sigmoid, tanh, softplus = map(_unary, ("relu", "sigmoid", "tanh", "softplus"))
 exp, log, sqrt, abs, square = map(_unary, ("exp", "log", "sqrt", "abs", "square"))
 sin, cos, asin, acos, atan = map(_unary, ("sin", "cos", "asin", "acos", "atan"))
-floor, ceil, round, sign = map(_unary, ("floor", "ceil", "round", "sign"))
-log1p, erf, reciprocal, rsqrt = map(_unary, ("log1p", "erf", "reciprocal", "rsqrt"))
-logsigmoid, softsign, tanh_shrink = map(_unary, ("logsigmoid", "softsign", "tanh_shrink"))
-elementwise_mod, elementwise_pow = map(_binary, ("elementwise_mod", "elementwise_pow"))
-elementwise_floordiv = _binary("elementwise_floordiv")
-elementwise_add, elementwise_sub = map(_binary, ("elementwise_add", "elementwise_sub"))
-elementwise_mul, elementwise_div = map(_binary, ("elementwise_mul", "elementwise_div"))
-elementwise_max, elementwise_min = map(_binary, ("elementwise_max", "elementwise_min"))
-less_equal = _comparison("less_equal")
-greater_than, greater_equal = map(_comparison, ("greater_than", "greater_equal"))
-equal, not_equal = map(_comparison, ("equal", "not_equal"))
+tanh, erf, floor, ceil = map(_unary, ("tanh", "erf", "floor", "ceil"))
+relu = _unary("relu", "max(x, 0).")
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
+logsigmoid = _unary("logsigmoid", "log(sigmoid(x)), with no underflow.")
+softplus = _unary("softplus", "log(1 + exp(x)), with no overflow.")
+softsign = _unary("softsign", "x / (1 + abs(x)).")
+tanh_shrink = _unary("tanh_shrink", "x - tanh(x).")
+log1p = _unary("log1p", "log(1 + x), accurate near 0.")
+reciprocal = _unary("reciprocal", "1 / x.")
+rsqrt = _unary("rsqrt", "1 / sqrt(x).")
+round = _unary("round", "The nearest whole number. Halves go away from 0.")
+sign = _unary("sign", "-1, 0 or 1.")
+elementwise_add = _binary(
+    "elementwise_add", "x + y. In all of these, `axis` is where the axes of `y` begin among x's."
+)
+elementwise_sub = _binary("elementwise_sub", "x - y.")
+elementwise_mul = _binary("elementwise_mul", "x * y.")
+elementwise_div = _binary("elementwise_div", "x / y. Of integers: towards 0, and 0 if y is.")
+elementwise_floordiv = _binary("elementwise_floordiv", "x / y, rounded towards 0 as in Fluid.")
+elementwise_mod = _binary("elementwise_mod", "x - floor(x / y) * y, which has the sign of y.")
+elementwise_pow = _binary("elementwise_pow", "x ** y.")
+elementwise_max = _binary("elementwise_max", "The larger. At a tie `y` gets the gradient.")
+elementwise_min = _binary("elementwise_min", "The smaller. At a tie `y` gets the gradient.")
+less_equal = _comparison("less_equal", "x <= y")
+greater_than = _comparison("greater_than", "x > y")
+greater_equal = _comparison("greater_equal", "x >= y")
+equal = _comparison("equal", "x == y")
+not_equal = _comparison("not_equal", "x != y")
 logical_and, logical_or, logical_xor = map(_logical, ("logical_and", "logical_or", "logical_xor"))
 
 
 def less_than(
     x: Variable, y: Variable, force_cpu: bool | None = None, cond: Variable | None = None
 ) -> Variable:
+    """x < y, as bool. It is written to `cond` if that is given."""
     if isinstance(force_cpu, Variable):
         raise TypeError("the third argument of less_than is force_cpu; write cond=")
     return call("less_than", x, y, out=cond)
@@ -98,12 +173,14 @@ def logical_not(x: Variable, out: Variable | None = None, name: str | None = Non
 
 
 def pow(x: Variable, factor: float | Variable = 1.0, name: str | None = None) -> Variable:
+    """x ** factor."""
     if isinstance(factor, Variable):
         return elementwise_pow(x, factor, name=name)
     return call("pow", x, factor=factor, name=name)
 
 
 def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
+    """x, kept from `min` to `max`. At a bound and beyond it, no gradient flows."""
     return call("clip", x, min=min, max=max, name=name)
 
 
@@ -114,6 +191,7 @@ def clamp(
     output: Variable | None = None,
     name: str | None = None,
 ) -> Variable:
+    """`clip`, where either bound may be left out."""
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     return call("clip", input, min=low, max=high, out=output, name=name)
 

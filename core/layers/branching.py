@@ -16,6 +16,8 @@ from headrace.core.layers.control_flow import While
 from headrace.core.layers.helper import call, current_block, variable
 from headrace.core.layers.tensor import assign, fill_constant
 
+__all__ = ["IfElse", "Print", "Switch", "case", "cond", "switch_case", "while_loop"]
+
 _Branch: TypeAlias = Callable[[], Any]  # Returns None, a Variable, or lists and tuples of those.
 
 

@@ -16,6 +16,8 @@ from headrace.core.layers.shaping import concat, reshape, split
 from headrace.core.layers.tensor import fill_constant
 from headrace.core.param_attr import ParamAttrLike
 
+__all__ = ["dynamic_gru", "dynamic_lstm", "gru_unit", "lstm_unit"]
+
 
 def dynamic_lstm(
     input: Variable,

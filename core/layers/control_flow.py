@@ -10,6 +10,21 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import call, current_block, dtype_name, variable
 from headrace.core.ops.inference import infer_repeated
 
+__all__ = [
+    "While",
+    "array_length",
+    "array_read",
+    "array_to_lod_tensor",
+    "array_write",
+    "create_array",
+    "increment",
+    "lod_rank_table",
+    "lod_tensor_to_array",
+    "max_sequence_len",
+    "reorder_lod_tensor_by_rank",
+    "shrink_memory",
+]
+
 
 class While:
     """Runs its block for as long as `cond` holds. The block must overwrite `cond`."""
@@ -21,6 +36,7 @@ class While:
 
     @contextmanager
     def block(self) -> Iterator[None]:
+        """Layers that are called inside it make up the body."""
         parent, origin = current_block(), Origin.of_caller()
         with parent.program.building_in(parent.program.create_block()) as body:
             yield
@@ -37,23 +53,28 @@ class While:
 
 
 def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variable:
+    """x + value, written over `x` if `in_place`."""
     return call("increment", x, step=value, out=x if in_place else None)
 
 
 def create_array(dtype: DTypeLike) -> Variable:
+    """An empty tensor array, which holds a tensor for each step of a loop."""
     return call("create_array", dtype=dtype_name(dtype), name="array")
 
 
 def array_write(x: Variable, i: Variable, array: Variable | None = None) -> Variable:
+    """Put `x` at index `i`, an int64[1], of `array` or of a new one, and return that array."""
     array = create_array(variable(x, "array_write").dtype) if array is None else array
     return call("write_to_array", x, i, array, out=array)
 
 
 def array_read(array: Variable, i: Variable) -> Variable:
+    """The entry at index `i`. One that was never written is an error."""
     return call("read_from_array", array, i)
 
 
 def array_length(array: Variable) -> Variable:
+    """The highest index that has been written plus 1, as int64[1]."""
     return call("lod_array_length", array)
 
 
@@ -63,6 +84,7 @@ def lod_rank_table(x: Variable, level: int = 0) -> Variable:
 
 
 def max_sequence_len(rank_table: Variable) -> Variable:
+    """The length of the table's longest sequence, as int64[1]."""
     return call("max_sequence_len", rank_table)
 
 

@@ -23,6 +23,8 @@ from headrace.core.layers.shaping import reshape, split, unsqueeze
 from headrace.core.layers.tensor import zeros_like
 from headrace.core.param_attr import ParamAttrLike
 
+__all__ = ["crf_decoding", "linear_chain_crf"]
+
 
 def linear_chain_crf(
     input: Variable,

@@ -14,6 +14,8 @@ from headrace.core.layers.helper import current_block, variable
 from headrace.core.layers.tensor import fill_constant_batch_size_like
 from headrace.core.primitives.basic import compatible
 
+__all__ = ["DynamicRNN"]
+
 
 class Recurrence:
     """Collects a block and what goes in and out of it, and appends them as a `recurrent` op."""

@@ -1,7 +1,7 @@
 """What every layer does: append an op to the current block, and create parameters."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +16,7 @@ from headrace.core.param_attr import ParamAttrLike, as_param_attr
 
 # Sizes or places. A variable among them holds one, and one in their stead holds all.
 Numbers: TypeAlias = Sequence[int | Variable] | Variable
+Layer = TypeVar("Layer", bound=Callable[..., Variable])
 
 
 def current_block() -> Block:
@@ -31,12 +32,39 @@ def call(
     op_type: str, *inputs: Any, out: Variable | None = None, name: str | None = None, **attrs: Any
 ) -> Variable:
     """Append an op that has one output, given its inputs in the order of its slots."""
+    out = temporary(op_type, name) if out is None else out
+    _append(op_type, inputs, {_definition(op_type).outputs[-1]: out}, attrs)
+    return out
+
+
+def call_all(op_type: str, *inputs: Any, name: str | None = None, **attrs: Any) -> list[Variable]:
+    """Like `call`, with a new variable for each of the op's outputs."""
+    outputs = {slot: temporary(op_type, name) for slot in _definition(op_type).outputs}
+    _append(op_type, inputs, outputs, attrs)
+    return list(outputs.values())
+
+
+def _append(op_type: str, inputs: Sequence[Any], outputs: Slots, attrs: dict[str, Any]) -> None:
+    slots = dict(zip(_definition(op_type).inputs, inputs, strict=True))
+    current_block().append_op(op_type, slots, outputs, attrs)
+
+
+def _definition(op_type: str) -> Definition:
     rule = OPS[op_type]
     assert isinstance(rule, Definition)
-    slots: Slots = dict(zip(rule.inputs, inputs, strict=True))
-    out = temporary(op_type, name) if out is None else out
-    current_block().append_op(op_type, slots, {rule.outputs[-1]: out}, attrs)
-    return out
+    return rule
+
+
+def named(layer: Layer, name: str, doc: str = "") -> Layer:
+    """A layer that a factory made, as `help` and Python's own errors should show it."""
+    layer.__name__ = layer.__qualname__ = name
+    layer.__doc__ = doc
+    return layer
+
+
+def random_stream() -> int:
+    """It is negative, so that it differs from those that initialise parameters."""
+    return -default_main_program().next_random_stream()
 
 
 def has_variables(numbers: Numbers) -> bool:
@@ -64,6 +92,8 @@ def call_sized(op_type: str, *inputs: Variable, numbers: Numbers, **attrs: Any) 
 def activated(x: Variable, act: str | None) -> Variable:
     if act is None:
         return x
+    if not isinstance(act, str):
+        raise TypeError(f'act is the name of an activation, such as "relu", or None, not {act!r}')
     out = temporary(act)
     current_block().append_op(act, {"X": x}, {"Out": out})
     return out

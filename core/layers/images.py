@@ -14,6 +14,8 @@ from headrace.core.layers.helper import activated, call, parameter, variable
 from headrace.core.layers.shaping import transpose
 from headrace.core.param_attr import ParamAttrLike
 
+__all__ = ["adaptive_pool2d", "conv2d", "conv2d_transpose", "pool2d"]
+
 _Pair: TypeAlias = int | Sequence[int]  # Down and across.
 _Padding: TypeAlias = _Pair | str | Sequence[Sequence[int]]
 
@@ -33,7 +35,10 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    """`padding` is one size, two, [top, bottom, left, right], "SAME" or "VALID"."""
+    """`padding` is one size, two, [top, bottom, left, right], "SAME" or "VALID".
+
+    As in Fluid, "SAME" takes the dilation to be 1.
+    """
     images, groups = _Images("conv2d", input, data_format), groups or 1
     stem, size = name or unique_name.generate("conv2d"), _pair(filter_size)
     spread = Normal(0.0, math.sqrt(2 / max(images.channels * math.prod(size), 1)))

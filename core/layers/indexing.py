@@ -9,6 +9,21 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import Numbers, call, call_sized, entries, has_variables
 from headrace.core.layers.shaping import squeeze, unsqueeze
 
+__all__ = [
+    "gather",
+    "gather_nd",
+    "index_sample",
+    "index_select",
+    "one_hot",
+    "reverse",
+    "scatter",
+    "slice",
+    "strided_slice",
+    "tril",
+    "triu",
+    "where",
+]
+
 _FAR = 2**62  # Beyond either end of any axis.
 
 
@@ -26,6 +41,7 @@ def strided_slice(
     ends: Numbers,
     strides: Sequence[int],
 ) -> Variable:
+    """`slice`, with a step for each axis that may be negative."""
     if has_variables(starts) or has_variables(ends):
         for axis, *bounds, step in zip(axes, entries(starts), entries(ends), strides, strict=True):
             if has_variables(bounds):
@@ -37,6 +53,7 @@ def strided_slice(
 
 
 def reverse(x: Variable, axis: int | Sequence[int]) -> Variable:
+    """With the order turned round along each of the axes."""
     axes = axis if isinstance(axis, Iterable) else [axis]
     return strided_slice(x, axes, *([bound] * len(axes) for bound in (_FAR, -_FAR, -1)))
 
@@ -47,6 +64,7 @@ def gather(input: Variable, index: Variable, overwrite: bool = True) -> Variable
 
 
 def index_select(input: Variable, index: Variable, dim: int = 0) -> Variable:
+    """The places along axis `dim` that the vector `index` lists."""
     return call("gather", input, index, axis=dim)
 
 
@@ -84,10 +102,12 @@ def where(condition: Variable, x: Variable | None = None, y: Variable | None = N
 
 
 def tril(input: Variable, diagonal: int = 0, name: str | None = None) -> Variable:
+    """Of the last two axes: 0 where column - row > `diagonal`."""
     return call("tril_triu", input, lower=True, diagonal=diagonal, name=name)
 
 
 def triu(input: Variable, diagonal: int = 0, name: str | None = None) -> Variable:
+    """Of the last two axes: 0 where column - row < `diagonal`."""
     return call("tril_triu", input, lower=False, diagonal=diagonal, name=name)
 
 

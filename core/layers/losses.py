@@ -3,11 +3,30 @@
 A loss gives one value for each sample, unless it says otherwise. `sample_weight` multiplies that.
 """
 
+from typing import Any
+
 from headrace.core.ir.variable import Variable
-from headrace.core.layers.helper import call, current_block, temporary, variable
+from headrace.core.layers.helper import call, call_all, variable
 from headrace.core.layers.indexing import one_hot
 from headrace.core.layers.reductions import mean, reduce_sum
 from headrace.core.layers.shaping import flatten
+
+__all__ = [
+    "bpr_loss",
+    "cross_entropy",
+    "dice_loss",
+    "huber_loss",
+    "kldiv_loss",
+    "label_smooth",
+    "log_loss",
+    "margin_rank_loss",
+    "mse_loss",
+    "rank_loss",
+    "sigmoid_cross_entropy_with_logits",
+    "smooth_l1",
+    "softmax_with_cross_entropy",
+    "square_error_cost",
+]
 
 
 def cross_entropy(
@@ -35,12 +54,8 @@ def softmax_with_cross_entropy(
     sample_weight: Variable | None = None,
 ) -> Variable | tuple[Variable, Variable]:
     """The cross entropy of softmax(logits), for each row."""
-    op_type = "softmax_with_cross_entropy"
-    loss, softmax = temporary(op_type), temporary(op_type)
-    attrs = {"soft_label": soft_label, "ignore_index": ignore_index, "axis": axis}
-    current_block().append_op(
-        op_type, {"Logits": logits, "Label": label}, {"Softmax": softmax, "Loss": loss}, attrs
-    )
+    attrs: dict[str, Any] = {"soft_label": soft_label, "ignore_index": ignore_index, "axis": axis}
+    softmax, loss = call_all("softmax_with_cross_entropy", logits, label, **attrs)
     loss = _weighted(loss, sample_weight)
     return (loss, softmax) if return_softmax else loss
 

@@ -11,16 +11,17 @@ import numpy as np
 
 from headrace.core.errors import Origin, Site
 from headrace.core.ir import unique_name
-from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Variable
 from headrace.core.layers import tensor
 from headrace.core.layers.activations import log_softmax
 from headrace.core.layers.arithmetic import clip, equal, log, logsigmoid, matmul, softplus
-from headrace.core.layers.helper import call, current_block, parameter, temporary, variable
+from headrace.core.layers.helper import call, call_all, parameter, random_stream, variable
 from headrace.core.layers.indexing import index_sample, index_select, where
 from headrace.core.layers.reductions import reduce_sum
 from headrace.core.layers.shaping import concat, reshape, squeeze, unsqueeze
 from headrace.core.param_attr import ParamAttrLike
+
+__all__ = ["hsigmoid", "nce", "sampled_softmax", "sampled_softmax_with_cross_entropy"]
 
 
 def sampled_softmax(
@@ -107,11 +108,7 @@ def hsigmoid(
     if not is_custom == (path_table is not None) == (path_code is not None):
         raise ValueError("is_custom, path_table and path_code must be given together")
     if path_table is None or path_code is None:
-        path_table, path_code = temporary("tree_path"), temporary("tree_path")
-        paths = {"Nodes": path_table, "Codes": path_code}
-        current_block().append_op(
-            "tree_path", {"Label": label}, paths, {"num_classes": num_classes}
-        )
+        path_table, path_code = call_all("tree_path", label, num_classes=num_classes)
     count = num_classes if is_custom else num_classes - 1
     nodes = _Classes("hierarchical_sigmoid", input, count, param_attr, bias_attr, name, is_sparse)
     scores = clip(nodes.own(path_table * (path_table >= 0)), -40, 40) * (path_table >= 0)
@@ -171,20 +168,16 @@ def _sampled(
     is_test: bool | None,
 ) -> tuple[Variable, Variable, Variable]:
     """With `is_test` None, a test samples as training does."""
-    samples, counts, own = (temporary("sample_classes") for _ in range(3))
-    current_block().append_op(
+    samples, counts, own = call_all(
         "sample_classes",
-        {"Label": label},
-        {"Samples": samples, "SampleCounts": counts, "LabelCounts": own},
-        {
-            "stream": -default_main_program().next_random_stream(),
-            "num_classes": classes,
-            "num_samples": count,
-            "sampler": sampler,
-            "custom_dist": None if custom_dist is None else np.asarray(custom_dist, np.float64),
-            "seed": seed,
-            "is_test": is_test,
-        },
+        label,
+        stream=random_stream(),
+        num_classes=classes,
+        num_samples=count,
+        sampler=sampler,
+        custom_dist=None if custom_dist is None else np.asarray(custom_dist, np.float64),
+        seed=seed,
+        is_test=is_test,
     )
     return samples, counts, own
 

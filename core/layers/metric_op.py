@@ -8,6 +8,8 @@ from headrace.core.layers.reductions import reduce_sum
 from headrace.core.layers.shaping import concat, split
 from headrace.core.layers.tensor import assign, create_global_var, ones_like
 
+__all__ = ["accuracy", "auc"]
+
 
 def accuracy(
     input: Variable,

@@ -8,16 +8,19 @@ from numpy.typing import DTypeLike
 
 from headrace.core.errors import Origin, Site
 from headrace.core.ir import unique_name
-from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.variable import Variable
 from headrace.core.layers.hashed import given, hashed_embedding
-from headrace.core.layers.helper import (
-    activated,
-    call,
-    parameter,
-    variable,
-)
+from headrace.core.layers.helper import activated, call, parameter, random_stream, variable
 from headrace.core.param_attr import ParamAttrLike
+
+__all__ = [
+    "dropout",
+    "embedding",
+    "fc",
+    "sequence_first_step",
+    "sequence_last_step",
+    "sequence_pool",
+]
 
 
 def fc(
@@ -105,7 +108,7 @@ def dropout(
     return call(
         "dropout",
         x,
-        stream=-default_main_program().next_random_stream(),
+        stream=random_stream(),
         dropout_prob=dropout_prob,
         is_test=is_test,
         seed=seed,
@@ -122,8 +125,10 @@ def sequence_pool(
 
 
 def sequence_first_step(input: Variable) -> Variable:
+    """The first row of each innermost sequence, or zeros for an empty one."""
     return sequence_pool(input, "first")
 
 
 def sequence_last_step(input: Variable) -> Variable:
+    """The last row of each innermost sequence, or zeros for an empty one."""
     return sequence_pool(input, "last")

@@ -19,6 +19,15 @@ from headrace.core.layers.reductions import reduce_sum
 from headrace.core.layers.shaping import transpose
 from headrace.core.param_attr import ParamAttr, ParamAttrLike
 
+__all__ = [
+    "batch_norm",
+    "clip_by_norm",
+    "group_norm",
+    "instance_norm",
+    "l2_normalize",
+    "layer_norm",
+]
+
 
 def batch_norm(
     input: Variable,

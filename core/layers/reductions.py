@@ -5,7 +5,23 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from headrace.core.ir.variable import Variable
-from headrace.core.layers.helper import call, current_block, temporary
+from headrace.core.layers.helper import call, call_all, named
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argsort",
+    "cumsum",
+    "mean",
+    "reduce_all",
+    "reduce_any",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
+    "topk",
+]
 
 
 class _Reduction(Protocol):
@@ -18,7 +34,7 @@ class _Reduction(Protocol):
     ) -> Variable: ...
 
 
-def _reduction(op_type: str) -> _Reduction:
+def _reduction(op_type: str, result: str) -> _Reduction:
     def layer(
         input: Variable,
         dim: int | Sequence[int] | None = None,
@@ -28,12 +44,16 @@ def _reduction(op_type: str) -> _Reduction:
         axes = [dim] if isinstance(dim, Integral) else dim
         return call(op_type, input, dim=axes, keep_dim=keep_dim, name=name)
 
-    return layer
+    return named(layer, op_type, f"{result} over the axes `dim`, by default all.")
 
 
-reduce_sum, reduce_mean, reduce_prod = map(_reduction, ("reduce_sum", "reduce_mean", "reduce_prod"))
-reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
-reduce_all, reduce_any = map(_reduction, ("reduce_all", "reduce_any"))
+reduce_sum = _reduction("reduce_sum", "The sum")
+reduce_mean = _reduction("reduce_mean", "The mean")
+reduce_prod = _reduction("reduce_prod", "The product")
+reduce_max = _reduction("reduce_max", "The largest")
+reduce_min = _reduction("reduce_min", "The smallest")
+reduce_all = _reduction("reduce_all", "Whether all bools hold")
+reduce_any = _reduction("reduce_any", "Whether any bool holds")
 
 
 def mean(x: Variable, name: str | None = None) -> Variable:
@@ -49,10 +69,12 @@ def cumsum(
 
 
 def argmax(x: Variable, axis: int = 0) -> Variable:
+    """The place of the largest along `axis`, as int64. Of equals it is the first."""
     return call("arg_max", x, axis=axis)
 
 
 def argmin(x: Variable, axis: int = 0) -> Variable:
+    """The place of the smallest along `axis`, as int64. Of equals it is the first."""
     return call("arg_max", x, axis=axis, largest=False)
 
 
@@ -69,6 +91,5 @@ def argsort(
 
 
 def _ranked(x: Variable, name: str | None, **attrs: Any) -> tuple[Variable, Variable]:
-    values, places = temporary("top_k", name), temporary("top_k", name)
-    current_block().append_op("top_k", {"X": x}, {"Out": values, "Indices": places}, attrs)
+    values, places = call_all("top_k", x, name=name, **attrs)
     return values, places

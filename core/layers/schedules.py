@@ -15,6 +15,18 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import call
 from headrace.core.settings import check_not_negative, check_positive
 
+__all__ = [
+    "autoincreased_step_counter",
+    "cosine_decay",
+    "exponential_decay",
+    "inverse_time_decay",
+    "linear_lr_warmup",
+    "natural_exp_decay",
+    "noam_decay",
+    "piecewise_decay",
+    "polynomial_decay",
+]
+
 STEP_COUNTER = "optimizer/schedule_step"
 Rate = float | Variable
 
@@ -72,7 +84,7 @@ def piecewise_decay(boundaries: Sequence[float], values: Sequence[Rate]) -> Vari
         raise ProgramError(f"the boundaries must rise, but are {list(boundaries)}")
     step, rate = _step(), _rate(values[-1])
     for k in reversed(range(len(boundaries))):
-        rate = _either(step < boundaries[k], _rate(values[k]), rate)
+        rate = call("select", step < boundaries[k], _rate(values[k]), rate)
     return _single(rate)
 
 
@@ -99,7 +111,7 @@ def linear_lr_warmup(
     check_not_negative("warmup_steps", warmup_steps)
     step, start = _step(), _rate(start_lr)
     line = start + (_rate(end_lr) - start) * step / (warmup_steps or 1)
-    return _single(_either(step < warmup_steps, line, _rate(learning_rate)))
+    return _single(call("select", step < warmup_steps, line, _rate(learning_rate)))
 
 
 def autoincreased_step_counter(
@@ -135,11 +147,6 @@ def _number(value: float) -> Variable:
 
 def _power(base: Variable, exponent: Variable) -> Variable:
     return call("elementwise_pow", base, exponent)
-
-
-def _either(condition: Variable, a: Variable, b: Variable) -> Variable:
-    chosen = call("cast", condition, dtype="float64")
-    return chosen * a + (1 - chosen) * b
 
 
 def _single(rate: Variable) -> Variable:

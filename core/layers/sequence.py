@@ -11,14 +11,31 @@ from headrace.core.ir.variable import Variable
 from headrace.core.layers.helper import (
     activated,
     call,
-    current_block,
+    call_all,
     dtype_name,
     parameter,
-    temporary,
     variable,
 )
 from headrace.core.layers.tensor import assign, fill_constant
 from headrace.core.param_attr import ParamAttrLike
+
+__all__ = [
+    "lod_reset",
+    "row_conv",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_expand",
+    "sequence_expand_as",
+    "sequence_mask",
+    "sequence_pad",
+    "sequence_reshape",
+    "sequence_reverse",
+    "sequence_scatter",
+    "sequence_slice",
+    "sequence_softmax",
+    "sequence_unpad",
+]
 
 
 def sequence_conv(
@@ -107,9 +124,7 @@ def sequence_pad(
     """
     if not isinstance(pad_value, Variable):
         pad_value = fill_constant([1], variable(x, "sequence_pad").dtype, pad_value)
-    out, length = temporary("sequence_pad", name), temporary("sequence_pad", name)
-    inputs, outputs = {"X": x, "PadValue": pad_value}, {"Out": out, "Length": length}
-    current_block().append_op("sequence_pad", inputs, outputs, {"maxlen": maxlen})
+    out, length = call_all("sequence_pad", x, pad_value, maxlen=maxlen, name=name)
     return out, length
 
 

@@ -15,8 +15,25 @@ from headrace.core.layers.helper import (
     variable,
 )
 
+__all__ = [
+    "concat",
+    "expand",
+    "expand_as",
+    "flatten",
+    "pad",
+    "reshape",
+    "shape",
+    "split",
+    "squeeze",
+    "stack",
+    "transpose",
+    "unsqueeze",
+    "unstack",
+]
+
 
 def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
+    """Joined along `axis`. Along axis 0, one input's sequences follow another's."""
     return call("concat", list(input), axis=axis, name=name)
 
 
@@ -53,6 +70,7 @@ def reshape(
 
 
 def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Variable:
+    """Axis k of the result is axis `perm[k]` of `x`."""
     return call("transpose", x, perm=perm, name=name)
 
 
@@ -62,6 +80,7 @@ def squeeze(input: Variable, axes: Sequence[int], name: str | None = None) -> Va
 
 
 def unsqueeze(input: Variable, axes: int | Sequence[int], name: str | None = None) -> Variable:
+    """With new axes of size 1. Each is counted in the result of those before it."""
     return call("unsqueeze", input, axes=axes if isinstance(axes, Iterable) else [axes], name=name)
 
 
@@ -71,10 +90,12 @@ def flatten(x: Variable, axis: int = 1, name: str | None = None) -> Variable:
 
 
 def stack(x: Variable | Sequence[Variable], axis: int = 0) -> Variable:
+    """Tensors of one shape, joined along a new axis."""
     return call("stack", [x] if isinstance(x, Variable) else list(x), axis=axis)
 
 
 def unstack(x: Variable, axis: int = 0, num: int | None = None) -> list[Variable]:
+    """The inverse of `stack`."""
     sizes = list(variable(x, "unstack").shape or ())
     if num is None and not (-len(sizes) <= axis < len(sizes) and sizes[axis] > 0):
         raise ValueError(f"unstack needs the size of axis {axis} of {x!r}; give it as num")
@@ -89,6 +110,7 @@ def expand(x: Variable, expand_times: Numbers, name: str | None = None) -> Varia
 
 
 def expand_as(x: Variable, target_tensor: Variable, name: str | None = None) -> Variable:
+    """`expand` to the shape of `target_tensor`, whose sizes are multiples of those of `x`."""
     return call("expand_as", x, target_tensor, name=name)
 
 

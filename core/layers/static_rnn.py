@@ -9,6 +9,8 @@ from headrace.core.layers.dynamic_rnn import Recurrence
 from headrace.core.layers.helper import call
 from headrace.core.layers.tensor import fill_constant_batch_size_like
 
+__all__ = ["StaticRNN"]
+
 
 class StaticRNN(Recurrence):
     """The scan of `DynamicRNN`, over sequences that all have one length.

@@ -21,8 +21,29 @@ from headrace.core.layers.helper import (
     dtype_name,
     has_variables,
     parameter,
+    random_stream,
 )
 from headrace.core.param_attr import ParamAttrLike
+
+__all__ = [
+    "assign",
+    "cast",
+    "create_global_var",
+    "create_parameter",
+    "create_tensor",
+    "data",
+    "eye",
+    "fill_constant",
+    "fill_constant_batch_size_like",
+    "gaussian_random",
+    "linspace",
+    "ones",
+    "ones_like",
+    "range",
+    "uniform_random",
+    "zeros",
+    "zeros_like",
+]
 
 
 def data(
@@ -87,6 +108,7 @@ def fill_constant(
     force_cpu: bool = False,
     out: Variable | None = None,
 ) -> Variable:
+    """A tensor of `value`, written to `out` if that is given."""
     filling: dict[str, Any] = {"dtype": dtype_name(dtype), "value": value, "out": out}
     if has_variables(shape):
         return call_sized("fill_sized", numbers=shape, **filling)
@@ -118,6 +140,7 @@ def fill_constant_batch_size_like(
     output_dim_idx: int = 0,
     force_cpu: bool = False,
 ) -> Variable:
+    """`fill_constant`, with axis `output_dim_idx` as long as the input's `input_dim_idx`."""
     axes: dict[str, Any] = {"input_dim_idx": input_dim_idx, "output_dim_idx": output_dim_idx}
     return call(
         "fill_constant_batch_size_like",
@@ -136,8 +159,15 @@ def uniform_random(
     max: float = 1.0,
     seed: int = 0,
 ) -> Variable:
-    return _random(
-        "uniform_random", shape=shape, dtype=dtype_name(dtype), min=min, max=max, seed=seed
+    """Uniform numbers: new ones in each run, and the same on every trainer."""
+    return call(
+        "uniform_random",
+        stream=random_stream(),
+        shape=shape,
+        dtype=dtype_name(dtype),
+        min=min,
+        max=max,
+        seed=seed,
     )
 
 
@@ -148,8 +178,15 @@ def gaussian_random(
     seed: int = 0,
     dtype: DTypeLike = "float32",
 ) -> Variable:
-    return _random(
-        "gaussian_random", shape=shape, dtype=dtype_name(dtype), mean=mean, std=std, seed=seed
+    """Normal numbers: new ones in each run, and the same on every trainer."""
+    return call(
+        "gaussian_random",
+        stream=random_stream(),
+        shape=shape,
+        dtype=dtype_name(dtype),
+        mean=mean,
+        std=std,
+        seed=seed,
     )
 
 
@@ -161,6 +198,7 @@ def range(start: Any, end: Any, step: Any, dtype: DTypeLike) -> Variable:
 
 
 def linspace(start: float, stop: float, num: int, dtype: DTypeLike) -> Variable:
+    """`num` evenly spaced numbers, from `start` to `stop` inclusive."""
     return assign(np.linspace(start, stop, num, dtype=dtype))
 
 
@@ -170,6 +208,7 @@ def eye(
     batch_shape: Sequence[int] | None = None,
     dtype: DTypeLike = "float32",
 ) -> Variable:
+    """The identity matrix, repeated over `batch_shape`."""
     return assign(np.tile(np.eye(num_rows, num_columns, dtype=dtype), [*(batch_shape or ()), 1, 1]))
 
 
@@ -181,15 +220,12 @@ def create_tensor(dtype: DTypeLike, name: str | None = None, persistable: bool =
 
 
 def assign(input: Variable | HostArray, output: Variable | None = None) -> Variable:
+    """A copy of a variable or of a NumPy array, written to `output` if that is given."""
     if isinstance(input, np.ndarray):
         return call("assign_value", values=input, out=output)
     return call("assign", input, out=output)
 
 
 def cast(x: Variable, dtype: DTypeLike) -> Variable:
+    """Floats become integers by rounding towards 0, and bool by `x != 0`."""
     return call("cast", x, dtype=dtype_name(dtype))
-
-
-def _random(op_type: str, **attrs: Any) -> Variable:
-    """Its stream is negative, so that it differs from those that initialise parameters."""
-    return call(op_type, stream=-default_main_program().next_random_stream(), **attrs)

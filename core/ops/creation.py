@@ -134,7 +134,7 @@ def truncated_gaussian_random(
 
 
 def random_source(key: RandomKey, stream: int, seed: int) -> Value:
-    """An op's own seed replaces the program's."""
+    """What one op hashes its numbers from at this step. Its own seed replaces the program's."""
     if seed:
         return apply("mix", key.moment, seed)
     return apply("mix", apply("mix", key.moment, key.seed), stream)

@@ -10,7 +10,7 @@ from headrace.core.graph.nodes import record
 from headrace.core.graph.values import Dim, Value, as_value, number, offsets, tensor
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.registry import op
-from headrace.core.ops.shaping import checked_ids
+from headrace.core.ops.shaping import checked_ids, id_dims, integers
 from headrace.core.ops.traced import axis_of, sharing_lod
 from headrace.core.primitives import indices, layout, rows
 from headrace.core.primitives.basic import (
@@ -82,9 +82,7 @@ def _taken(x: Value, axis: int, index: Value) -> Value:
 
 def _checked(index: Value, limit: Dim) -> Value:
     """As a vector of int64."""
-    if index.dtype not in ("int32", "int64"):
-        raise RuleError(f"each index must be int64 or int32, not {index.dtype}")
-    flat = cast(view(index, product(index.dims)), "int64")
+    flat = integers("index", index)
     return host(_below, [flat, limit], ids(*flat.dims))
 
 
@@ -137,11 +135,16 @@ def scatter(x: Value, index: Value, updates: Value, *, overwrite: bool = True) -
     if overwrite:
         new = rows.gather(updates, last, optional=True)
     else:
-        groups = [offsets(height), ids(*index.dims)]
-        bounds, order = record(Host([index, as_value(height)], groups, indices.grouped))
-        new = rows.segment_sum(rows.gather(updates, order), bounds)
+        new = added_up(updates, index, height)
     result = where(less(view(last, height, 1), 0), matrix(mixing(x, [0])), new)
     return with_lod(view(result, *x.dims), x.lod)
+
+
+def added_up(terms: Value, index: Value, height: Dim) -> Value:
+    """`rows.dense`, in two steps so that it has a gradient."""
+    groups = [offsets(height), ids(*index.dims)]
+    bounds, order = record(Host([index, as_value(height)], groups, indices.grouped))
+    return rows.segment_sum(rows.gather(terms, order), bounds)
 
 
 def _last_places(index: Index, height: int) -> Index:
@@ -155,7 +158,7 @@ def one_hot(x: Value, *, depth: int, allow_out_of_range: bool = False) -> Value:
     """A last axis of size 1 is dropped from the ids' shape."""
     if depth < 1:
         raise RuleError(f"depth must be at least 1, not {depth}")
-    dims = x.dims[:-1] if len(x.dims) > 1 and x.dims[-1] == 1 else x.dims
+    dims = id_dims(x)
     column = view(x, product(dims), 1)
     if not allow_out_of_range or x.is_float:
         column = checked_ids("id", column, depth, None)

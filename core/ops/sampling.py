@@ -9,6 +9,7 @@ from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import record
 from headrace.core.graph.values import Value, tensor
 from headrace.core.kernels import dialect
+from headrace.core.ops.creation import random_source
 from headrace.core.ops.registry import op
 from headrace.core.ops.shaping import checked_ids
 from headrace.core.ops.traced import RandomKey, sharing_lod
@@ -20,13 +21,6 @@ from headrace.core.primitives.shares import on_share
 
 _SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 _DROPOUTS = ("downgrade_in_infer", "upscale_in_train")
-
-
-def _source(key: RandomKey, stream: int, seed: int) -> Value:
-    """What one op hashes its numbers from at this step. Its own seed replaces the program's."""
-    if seed:
-        return apply("mix", key.moment, seed)
-    return apply("mix", apply("mix", key.moment, key.seed), stream)
 
 
 @op("X -> Out")
@@ -48,7 +42,7 @@ def dropout(
     upscale, kept = dropout_implementation == "upscale_in_train", 1 - dropout_prob
     if is_test or not dropout_prob:
         return x if upscale else sharing_lod(x * kept, x)
-    source = on_share(apply("mix", _source(key, stream, seed), key.trainer))
+    source = on_share(apply("mix", random_source(key, stream, seed), key.trainer))
     dropped = less(apply("unit", apply("mix", source, serial(*x.dims))), dropout_prob)
     return sharing_lod(where(dropped, 0, x * (1 / kept) if upscale and kept else x), x)
 
@@ -78,7 +72,9 @@ def sample_classes(
         return everything, full(1, "float64", num_classes), full(1, "float64", *label.dims)
     outputs = [ids(num_samples), tensor("float64", num_samples), tensor("float64", *label.dims)]
     options = _Distribution(sampler, num_classes, custom_dist), num_samples
-    samples, *counts = record(Host([_source(key, stream, seed), label], outputs, _draw, options))
+    samples, *counts = record(
+        Host([random_source(key, stream, seed), label], outputs, _draw, options)
+    )
     return samples, counts[0], counts[1]
 
 

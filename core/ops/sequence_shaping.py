@@ -2,18 +2,19 @@
 gathered by it, so none needs a kernel or a gradient of its own."""
 
 from headrace.core.errors import RuleError
-from headrace.core.graph.nodes import record
-from headrace.core.graph.values import Dim, Value, as_value, number, offsets
+from headrace.core.graph.values import Dim, Value, number, offsets
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops import shaping
+from headrace.core.ops.indexing import added_up
 from headrace.core.ops.registry import op
 from headrace.core.ops.sequence import as_index, item_count, levels, take, windows
+from headrace.core.ops.shaping import integers
 from headrace.core.ops.traced import sharing_lod
 from headrace.core.primitives import indices, segments
-from headrace.core.primitives.basic import Host, host, ids, matrix, product, require, view, with_lod
+from headrace.core.primitives.basic import host, ids, matrix, product, require, view, with_lod
 from headrace.core.primitives.elementwise import cast, less, where
 from headrace.core.primitives.pointwise import position
-from headrace.core.primitives.rows import gather, segment_sum
+from headrace.core.primitives.rows import gather
 from headrace.core.primitives.shares import on_share
 
 
@@ -53,7 +54,7 @@ def sequence_concat(xs: list[Value]) -> Value:
 @op("X Offset Length -> Out")
 def sequence_slice(x: Value, offset: Value, length: Value) -> Value:
     *outer, bounds = levels(x)
-    inputs = [bounds, _integers("offset", offset), _integers("length", length)]
+    inputs = [bounds, integers("offset", offset), integers("length", length)]
     count, cut = number(), offsets(bounds.dims[0])
     rows = host(segments.sliced, inputs, count, cut, ids(count))
     return with_lod(gather(x, rows), (*outer, cut))
@@ -83,7 +84,7 @@ def sequence_unpad(x: Value, length: Value) -> Value:
     """The inverse of `sequence_pad`."""
     count, width, row = _grid(x)
     total, bounds = number(), offsets(count)
-    inputs = [_integers("length", length), count, width]
+    inputs = [integers("length", length), count, width]
     index = host(segments.unpadded, inputs, total, bounds, ids(total))
     return with_lod(
         gather(view(x, product((count, width)), *(row or [1])), index), (*x.lod, bounds)
@@ -130,12 +131,9 @@ def sequence_scatter(x: Value, index: Value, updates: Value) -> Value:
     rows, size = matrix(x), product(x.dims)
     count = index.dims[0]
     terms = require(matrix(sharing_lod(updates, updates, index)), count, 1)
-    columns = require(_integers("index", index), count)
+    columns = require(integers("index", index), count)
     cells = host(segments.cells, [levels(index)[-1], columns, *rows.dims], ids(count))
-    bounds, order = record(
-        Host([cells, as_value(size)], [offsets(size), ids(count)], indices.grouped)
-    )
-    return with_lod(x + view(segment_sum(gather(terms, order), bounds), *x.dims), x.lod)
+    return with_lod(x + view(added_up(terms, cells, size), *x.dims), x.lod)
 
 
 @op("X Y -> Out")
@@ -144,7 +142,7 @@ def lod_reset(x: Value, y: Value) -> Value:
     if y.lod:
         return with_lod(require(x, y.dims[0], *x.dims[1:]), y.lod)
     count = number()
-    inputs = [_integers("offset", y), x.dims[0]]
+    inputs = [integers("offset", y), x.dims[0]]
     return with_lod(x, [host(segments.as_offsets, inputs, count, offsets(count))])
 
 
@@ -176,11 +174,5 @@ def _grid(x: Value) -> tuple[Dim, Dim, tuple[Dim, ...]]:
 def _width(sizes: Value, maxlen: int | None) -> Dim:
     """Without `maxlen`, a sample's padding depends on the others that its trainer was given."""
     if maxlen is None or maxlen == -1:
-        return host(segments.longest, [on_share(_integers("length", sizes))], number())
+        return host(segments.longest, [on_share(integers("length", sizes))], number())
     return segments.not_negative(maxlen)
-
-
-def _integers(what: str, x: Value) -> Value:
-    if x.dtype not in ("int32", "int64"):
-        raise RuleError(f"each {what} must be int64 or int32, not {x.dtype}")
-    return cast(view(x, product(x.dims)), "int64")

@@ -195,7 +195,7 @@ def lookup_table(
         raise RuleError(f"the table must be a matrix of known shape, not {table}")
     if padding_idx is not None and not 0 <= padding_idx < table.shape[0]:
         raise RuleError(f"padding_idx {padding_idx} is outside a table of {table.shape[0]} rows")
-    dims = ids.dims[:-1] if len(ids.dims) > 1 and ids.dims[-1] == 1 else ids.dims
+    dims = id_dims(ids)
     index = checked_ids("id", view(ids, product(dims)), table.shape[0], padding_idx)
     found = gather(table, index, optional=padding_idx is not None, sparse=is_sparse)
     return with_lod(view(found, *dims, table.dims[1]), ids.lod)
@@ -203,7 +203,21 @@ def lookup_table(
 
 def checked_ids(what: str, ids: Value, limit: int, skip: int | None) -> Value:
     """`ids` as int64, known to be below `limit`, with `skip` turned into -1."""
-    if ids.dtype not in ("int32", "int64"):
-        raise RuleError(f"each {what} must be int64 or int32, not {ids.dtype}")
-    ids = cast(ids, "int64")
+    ids = _widened(what, ids)
     return emit(RowWiseHost([ids], [like(ids)], indices.checked, (what, limit, skip)))
+
+
+def integers(what: str, x: Value) -> Value:
+    """As a vector of int64."""
+    return _widened(what, view(x, product(x.dims)))
+
+
+def _widened(what: str, x: Value) -> Value:
+    if x.dtype not in ("int32", "int64"):
+        raise RuleError(f"each {what} must be int64 or int32, not {x.dtype}")
+    return cast(x, "int64")
+
+
+def id_dims(ids: Value) -> tuple[Dim, ...]:
+    """As in Fluid, a last axis of size 1 does not count."""
+    return ids.dims[:-1] if len(ids.dims) > 1 and ids.dims[-1] == 1 else ids.dims

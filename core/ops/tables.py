@@ -8,10 +8,10 @@ from headrace.core.graph.values import HASHED, Value, tensor
 from headrace.core.ir.variable import as_dtype
 from headrace.core.ops.creation import random_source
 from headrace.core.ops.registry import op
+from headrace.core.ops.shaping import id_dims, integers
 from headrace.core.ops.traced import RandomKey
 from headrace.core.primitives import rows
-from headrace.core.primitives.basic import floats, product, view, with_lod
-from headrace.core.primitives.elementwise import cast
+from headrace.core.primitives.basic import floats, view, with_lod
 from headrace.core.primitives.indices import Index
 from headrace.core.primitives.tables import Create, NewColumn
 from headrace.core.tables import kernels
@@ -74,16 +74,13 @@ def hash_lookup(table: Value, ids: Value, *, padding_idx: int | None = None) -> 
     """Like `lookup_table`, for any int64. An id with no row reads as zeros, except in a run that
     trains the table and will admit it."""
     _check_hashed(table)
-    if ids.dtype not in ("int32", "int64"):
-        raise RuleError(f"each id must be int64 or int32, not {ids.dtype}")
-    dims = ids.dims[:-1] if len(ids.dims) > 1 and ids.dims[-1] == 1 else ids.dims
-    keys = cast(view(ids, product(dims)), "int64")
+    keys = integers("id", ids)
     if padding_idx is None:
         found = rows.gather(table, keys, sparse=True)
     else:
         keys, places = rows.distinct(keys, HASHED, padding_idx)
         found = rows.gather(rows.gather(table, keys, sparse=True), places, optional=True)
-    return with_lod(view(found, *dims, table.dims[1]), ids.lod)
+    return with_lod(view(found, *id_dims(ids), table.dims[1]), ids.lod)
 
 
 def _column(shape: list[int], dtype: str) -> Value:

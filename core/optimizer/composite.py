@@ -15,6 +15,8 @@ from headrace.core.ir.variable import Parameter, Variable, VarType
 from headrace.core.optimizer.base import Method, Optimizer, Update, create_slot, names_of
 from headrace.core.regularizer import WeightDecayRegularizer
 
+__all__ = ["GradientMerge", "GradientMergeOptimizer", "PerParameter"]
+
 
 class PerParameter(Optimizer):
     """Gives each parameter to the first of `routes` that matches it, or else to `default`.
@@ -111,6 +113,9 @@ class GradientMerge(Optimizer):
             {"scale": 1 / self._steps if self._avg else 1.0},
             **{f"{slot}Out": variable for slot, variable in state.items()},
         )
+
+
+GradientMergeOptimizer = GradientMerge
 
 
 def _matches(param: Parameter, pattern: str) -> bool:

@@ -15,6 +15,28 @@ from headrace.core.optimizer.base import Method
 from headrace.core.regularizer import WeightDecayRegularizer
 from headrace.core.settings import check_not_negative
 
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "AdadeltaOptimizer",
+    "Adagrad",
+    "AdagradOptimizer",
+    "Adam",
+    "AdamOptimizer",
+    "AdamW",
+    "Adamax",
+    "AdamaxOptimizer",
+    "DecayedAdagrad",
+    "DecayedAdagradOptimizer",
+    "Ftrl",
+    "FtrlOptimizer",
+    "Momentum",
+    "MomentumOptimizer",
+    "RMSProp",
+    "RMSPropOptimizer",
+    "SGDOptimizer",
+]
+
 
 class SGD(Method):
     """p -= rate * g"""
@@ -261,6 +283,12 @@ class Ftrl(Method):
         check_not_negative("minus lr_power", -lr_power)
         common = learning_rate, parameter_list, regularization, grad_clip, lazy_mode
         super().__init__(*common, {"Squared": 0.0, "Linear": 0.0}, l1=l1, l2=l2, lr_power=lr_power)
+
+
+SGDOptimizer, MomentumOptimizer, FtrlOptimizer = SGD, Momentum, Ftrl
+AdagradOptimizer, DecayedAdagradOptimizer = Adagrad, DecayedAdagrad
+AdamOptimizer, AdamaxOptimizer = Adam, Adamax
+AdadeltaOptimizer, RMSPropOptimizer = Adadelta, RMSProp
 
 
 def _check_decays(**decays: float) -> None:
