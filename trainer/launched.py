@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.core import tracing
 from headrace.core.backends.base import HostArray
+from headrace.core.checkpoint.journal import Journal
 from headrace.core.checkpoint.store import Store
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.executor import Feed
@@ -78,6 +79,7 @@ class LaunchedGroup(Group):
         try:
             if past := self._client.join(request, programs):
                 self.start = replace(self.start, past=past, under_way=True)
+                self._client.step = Journal(past).step  # No shard may answer from an earlier one.
             if RETURNING in os.environ:
                 self.start, self.recovering = replace(self.start, news=()), True
             task.executor.run(program.startup, scope=task.scope)

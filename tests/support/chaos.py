@@ -100,7 +100,7 @@ def disturbed(folder, source, rng, phases, hits):
                 time.sleep(rng.uniform(0, 0.8 if phase == "start" else 0.1) * rng.random())
             now = ["recovery", *log.read_text()[read:].splitlines()][-1]
             saving = any(job.job_dir.glob("checkpoints/*/*.partial"))
-            killed = _kill(job, rng.sample(ROLES, rng.randint(1, 2)))
+            killed = kill(job, rng.sample(ROLES, rng.randint(1, 2)))
             if killed:
                 hits.update([*killed, *["kills"] * len(killed), f"in {now}"])
                 hits.update({"during a save": saving, "two at once": len(killed) == 2})
@@ -109,7 +109,8 @@ def disturbed(folder, source, rng, phases, hits):
         return job.wait().results()
 
 
-def _kill(job, victims):
+def kill(job, victims):
+    """Returns the names of those that were there to be killed."""
     killed = []
     for process in job.processes():
         with suppress(psutil.Error):

@@ -4,10 +4,14 @@ import random
 import re
 import signal
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
+from headrace import Admin, JobError
+
+from support.chaos import ROLES, kill
 from support.jobs import Job, run, until
 
 ASYNC = ["--mode", "async"]
@@ -150,32 +154,52 @@ def test_a_job_that_stops_with_a_batch_missing_resumes_in_sync_mode_on_other_ser
 @long
 @pytest.mark.timeout(900)
 def test_under_chaos_each_batch_is_applied_once_on_each_shard(tmp_path):
-    assert chaos(tmp_path, kills=8, seed=0) > 0
-
-
-def chaos(folder, kills, seed):
-    """Kills processes of one job until it ends, or so many have been. Returns how many were."""
-    rng, count = random.Random(seed), 150 * kills
+    rng, count, kills = random.Random(0), 1200, 0
     options = [*ASYNC, "--checkpoint-seconds=0.2", "--max-restarts=1000"]
-    with Job(folder, FITS, count, 0.01, trainers=3, pservers=2, options=options) as job:
-        done = 0
-        while done < kills and job.code is None:
-            before = max(job.step(), 0) if job.code is None else 0
-            until(lambda: job.code is not None or _step(job) > before)  # noqa: B023
+    with Job(tmp_path, FITS, count, 0.01, trainers=3, pservers=2, options=options) as job:
+        while kills < 8 and is_training(job):
             time.sleep(rng.random())
-            if victims := [p for p in job.processes() if _role(p)]:
-                rng.choice(victims).kill()
-                done += 1
+            kills += len(kill(job, [rng.choice([*ROLES, ("trainer", 2)])]))
         assert [counts for counts, _ in job.wait().results()] == [[21] * count] * 3
-    return done
+    assert kills > 0
 
 
-def _step(job):
-    return (job.admin("status") or {"step": -1})["step"]
+def is_training(job):
+    """Waits until the job has taken a step, or has ended."""
+    steps = []
+    while job.code is None and not (steps and steps[-1] > min(steps)):
+        with suppress(JobError):
+            steps.append(Admin(job.job_dir).status()["step"])
+        time.sleep(0.05)
+    return job.code is None
 
 
-def _role(process):
-    return process.environ().get("HEADRACE_ROLE")
+CAUGHT = """
+    import headrace as hr
+    from support import counting
+    from support.jobs import pause, report
+
+    with counting.trainer(4) as trainer:
+        try:
+            trainer.evaluate(counting.samples(5))
+        except hr.ProgramError as error:
+            problem = str(error)
+        trainer.evaluate(counting.samples(4))
+        if trainer.rank == 1:
+            pause("evaluated")
+        trainer.fit(counting.samples(4), batch_size=1)
+    report((counting.counts(trainer), "is outside the range" in problem))
+"""
+
+
+@long
+def test_a_replacement_does_not_repeat_a_call_that_raised_and_that_the_others_are_past(tmp_path):
+    with Job(tmp_path, CAUGHT, trainers=2, options=ASYNC) as job:
+        job.reach("evaluated")
+        job.process("trainer", 1).kill()
+        until(lambda: "while the others go on" in job.stderr)
+        job.resume("evaluated")
+        assert job.wait().results() == [([1] * 4, True)] * 2
 
 
 FLOOD = """

@@ -174,6 +174,19 @@ def test_a_script_that_catches_ctrl_c_goes_on_from_the_step_that_it_fell_in(tmp_
     assert trainer.global_step == inspect(tmp_path)[-1]["step"] == 3
 
 
+def test_a_fit_that_was_cut_short_raises_the_same_error_again(tmp_path):
+    errors, bad = [], [*DATA, *cases.samples(4, ids=[99])]
+    for _ in range(2):
+        trainer, feed = start(job_dir=tmp_path)
+        with trainer:
+            with pytest.raises(hr.ProgramError, match="id 99 is outside") as caught:
+                trainer.fit(bad, batch_size=4, shuffle=False)
+            errors.append((str(caught.value), trainer.global_step))
+            trainer.step(feed(DATA))
+    assert errors[0] == errors[1]
+    assert errors[0][1] == 3
+
+
 def test_a_folder_takes_one_live_trainer(tmp_path):
     trainer, _ = start(job_dir=tmp_path)
     with trainer, pytest.raises(hr.JobError, match="another job is running"):
