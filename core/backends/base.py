@@ -40,6 +40,7 @@ class Routine:
 
     kernel: Kernel | None
     signature: Signature
+    thin: bool = False  # Of a matmul: one of its three matrices is known to be small.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Backend(ABC):
         """A function `(count, *arguments)` that runs the kernel for each i below count."""
 
     @abstractmethod
-    def gemm(self, dtype: str) -> Callable[..., None]:
+    def gemm(self, dtype: str, thin: bool = False) -> Callable[..., None]:
         """A function `(transpose_a, transpose_b, m, n, k, a, b, out)` for row-major matrices."""
 
     def overwrite(self, target: Array, values: HostArray) -> None:
@@ -97,7 +98,7 @@ class Backend(ABC):
 
     def routine(self, routine: Routine) -> Callable[..., None]:
         if routine.kernel is None:
-            return self.gemm(*routine.signature)
+            return self.gemm(routine.signature[0], routine.thin)
         return self.kernel(routine.kernel, routine.signature)
 
 

@@ -139,7 +139,8 @@ class _Writer:
                 flags = int(node.transpose_a), int(node.transpose_b)
                 arguments = [*node.inputs, node.output]
                 sizes = *node.output.dims, node.depth
-                self._call(Routine(None, (node.output.dtype,)), [*flags, *sizes, *arguments])
+                routine = Routine(None, (node.output.dtype,), node.is_thin)
+                self._call(routine, [*flags, *sizes, *arguments])
             case _:
                 assert isinstance(node, Allocate | BySequence), node
 

@@ -1,5 +1,6 @@
 """The matrix product, which each back end hands to its BLAS, and a stack of small ones."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from headrace.core.primitives.basic import (
 )
 from headrace.core.primitives.layout import transpose
 
+_NEAR_ELEMENTS = 8192
+
 
 @dataclass(eq=False)
 class MatMul(Node):
@@ -28,6 +31,13 @@ class MatMul(Node):
     def depth(self) -> Dim:
         """The size that is summed over."""
         return self.inputs[0].dims[0 if self.transpose_a else 1]
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether a matrix that stays in the nearest cache takes part in all of the work."""
+        a, b = self.inputs
+        kept = [b] if self.transpose_b else [a, b, self.output]
+        return any(-1 not in x.shape and math.prod(x.shape) <= _NEAR_ELEMENTS for x in kept)
 
     def gradient(self, grads: Sequence[Value | None], active: Collection[Value]) -> Contributions:
         [g], (a, b), flip_a, flip_b = grads, self.inputs, self.transpose_a, self.transpose_b

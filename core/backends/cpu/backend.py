@@ -30,7 +30,7 @@ class CpuBackend(Backend):
         self.threads: int = max((blas.num_threads for blas in blas_libraries()), default=1)
         self._workers = Workers(self.threads - 1)
         self._swap_flags = callable_of(compile_source("swap", _SWAP_FLAGS, ("int64",)))
-        self._blas: list[Any] = []  # Filled by the first product.
+        self._blas: list[Any] = []  # Filled once a product needs BLAS.
         self._runs, self._runs_lock, self._blas_threads = 0, threading.Lock(), list[int]()
 
     def empty(self, count: int, dtype: str) -> HostArray:
@@ -51,8 +51,9 @@ class CpuBackend(Backend):
     def kernel(self, kernel: Kernel, signature: Signature) -> Callable[..., None]:
         return callable_of(_compile_kernel(kernel, signature), self._workers.address)
 
-    def gemm(self, dtype: str) -> Callable[..., None]:
-        return partial(callable_of(self._compile_gemm(dtype), self._workers.address), self.threads)
+    def gemm(self, dtype: str, thin: bool = False) -> Callable[..., None]:
+        gemm = callable_of(self._compile_gemm(dtype, thin), self._workers.address)
+        return partial(gemm, self.threads)
 
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
@@ -63,7 +64,7 @@ class CpuBackend(Backend):
             if routine.kernel:
                 callees[name] = _compile_kernel(routine.kernel, routine.signature)
             else:
-                callees[name] = self._compile_gemm(*routine.signature)
+                callees[name] = self._compile_gemm(routine.signature[0], routine.thin)
                 source = source.replace(f" {name}(", f" {name}(1, ")
         source = re.sub(r"(\w+)\[(.*):.*\]", lambda m: f"advanced({m[1]}, {m[2] or 0})", source)
         return callable_of(compile_source("loop", source, _with_pointers(signature), callees))
@@ -82,10 +83,11 @@ class CpuBackend(Backend):
             self._count_run(-1)
             self._swap_flags(flags)
 
-    def _compile_gemm(self, dtype: str) -> Native:
-        gemm = compile_gemm(dtype)
-        with self._runs_lock:
-            self._blas = self._blas or blas_libraries()
+    def _compile_gemm(self, dtype: str, thin: bool) -> Native:
+        gemm = compile_gemm(dtype, blas=not thin)
+        if not thin:
+            with self._runs_lock:
+                self._blas = self._blas or blas_libraries()
         return gemm
 
     def _count_run(self, change: int) -> None:

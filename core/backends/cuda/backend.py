@@ -56,7 +56,7 @@ class CudaBackend(Backend):
     def kernel(self, kernel: Kernel, signature: Signature) -> Callable[..., None]:
         return self._launcher(kernel, signature)
 
-    def gemm(self, dtype: str) -> Callable[..., None]:
+    def gemm(self, dtype: str, thin: bool = False) -> Callable[..., None]:
         with self._gpu.current():
             return self._gpu.gemm(dtype)
 

@@ -9,6 +9,8 @@ from threadpoolctl import threadpool_limits
 import headrace as hr
 from headrace import layers as L
 from headrace.core.backends.cpu.backend import CpuBackend
+from headrace.core.backends.cpu.calls import callable_of
+from headrace.core.backends.cpu.gemm import compile_thin
 from headrace.core.executor import Compiled
 
 from support.checking import normal
@@ -81,9 +83,38 @@ def test_kernels_give_the_same_bits_on_any_number_of_threads(backends):
 )
 def test_matmuls_are_exact_for_whole_numbers_however_they_are_tiled(backends, dtype, m, n, k):
     a, b = (normal(*shape).round().astype(dtype) for shape in ((m, k), (k, n)))
-    for backend, flip_a, flip_b in product(backends, (0, 1), (0, 1)):
+    for backend, thin, flip_a, flip_b in product(backends, (False, True), (0, 1), (0, 1)):
         out = np.full(m * n + 8, np.nan, dtype)
         operands = (a.T if flip_a else a).ravel(), (b.T if flip_b else b).ravel()
+        gemm = backend.gemm(dtype, thin)
         with backend.running():
-            backend.gemm(dtype)(flip_a, flip_b, m, n, k, *operands, out[: m * n])
+            gemm(flip_a, flip_b, m, n, k, *operands, out[: m * n])
         assert_array_equal(out, [*(a @ b).ravel(), *[np.nan] * 8])
+
+
+@pytest.mark.parametrize(
+    "registers",
+    [(16, 32), *(pytest.param(other, marks=pytest.mark.long) for other in [(32, 64), (32, 16)])],
+)
+def test_a_thin_product_is_exact_at_every_edge_of_its_tiles_on_any_processor(registers):
+    thin = callable_of(compile_thin("float32", *registers))
+    for m, n in product(range(1, 14), [*range(1, 35), 127, 128, 255]):
+        a, b = (normal(*shape).round().astype("float32") for shape in ((m, 3), (3, n)))
+        out = np.full((m + 1, n + 1), np.nan, "float32")
+        expected = out.copy()
+        expected[:m, :n] = a @ b
+        thin(0, 0, m, n, 3, 3, n, n + 1, a.ravel(), b.ravel(), out.ravel())
+        assert np.array_equal(out, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [np.ones(4), np.ones(8, "f4")[::2], np.ones((2, 2), "f4"), [1.0] * 4, None],
+    ids=["dtype", "strided", "matrix", "list", "none"],
+)
+def test_a_kernel_refuses_what_is_not_a_flat_array_of_its_type(backends, wrong):
+    gemm, right = backends[0].gemm("float32", thin=True), np.ones(4, "f4")
+    with pytest.raises(TypeError, match="only flat, contiguous arrays"):
+        gemm(0, 0, 2, 2, 2, wrong, right, right.copy())
+    with pytest.raises(TypeError, match="not 'NoneType'"):
+        gemm(0, 0, None, 2, 2, right, right, right.copy())
