@@ -79,7 +79,10 @@ class Backend(ABC):
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
     ) -> Callable[..., None]:
-        """The function `loop` of `source`, which only slices its arguments and calls routines."""
+        """The function `loop` of `source`, which only slices its arguments and calls routines.
+
+        If it has a loop over `range(parts)`, its first argument, the parts may run at once.
+        """
         namespace = {name: self.routine(routine) for name, routine in routines.items()}
         exec(compile(source, "<headrace loop>", "exec"), namespace)
         return namespace["loop"]

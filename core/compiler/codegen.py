@@ -17,7 +17,7 @@ from typing import Any
 from headrace.core import tracing
 from headrace.core.backends.base import Backend, Routine, Signature
 from headrace.core.compiler.buffers import BufferPlan
-from headrace.core.compiler.sequences import BySequence
+from headrace.core.compiler.sequences import BySequence, InParts
 from headrace.core.errors import RuleError, Site
 from headrace.core.graph.nodes import Graph, Node
 from headrace.core.graph.values import Dim, Kind, Value
@@ -142,38 +142,55 @@ class _Writer:
                 routine = Routine(None, (node.output.dtype,), node.is_thin)
                 self._call(routine, [*flags, *sizes, *arguments])
             case _:
-                assert isinstance(node, Allocate | BySequence), node
+                assert isinstance(node, Allocate | BySequence | InParts), node
 
     def _call(self, routine: Routine, arguments: Sequence[Dim]) -> None:
         stem = routine.kernel.name if routine.kernel else "gemm"
         name = self.routines.setdefault(routine, f"{stem}{len(self.routines)}")
         self.line(f"{name}({self.names(arguments)})")
 
-    def scan(self, loop: LoopParts) -> None:
+    def scan(self, loop: LoopParts, in_parts: bool = False) -> None:
+        """`in_parts` is for the sequences from `low` up to `high` alone."""
         assert loop.schedule is not None
         starts, step, rows = map(self.name, (loop.schedule.starts, loop.step, loop.rows))
         with self.block(f"for {step} in {self._steps(loop)}:"):
             self.line(f"first, last = int({starts}[{step}]), int({starts}[{step} + 1])")
+            if in_parts:
+                self.line(
+                    "first, last = first + low, first + high if first + high < last else last"
+                )
+                self.line("if first >= last: continue")
             self.line(f"{rows} = last - first")
             for whole, part in loop.slices:
                 width = self.size(part.dims[1:])
                 self.line(f"{self.name(part)} = {self.name(whole)}[first * {width}:last * {width}]")
             for carry in loop.carries:
                 if carry.arg.kind is Kind.TENSOR:
-                    prefix = f"{self.name(carry.initial)}[:{self.size(carry.arg.dims)}]"
-                    self.line(f"{self.name(carry.arg)} = {prefix}")
+                    low, width = "low" if in_parts else "0", self.size(carry.arg.dims[1:])
+                    span = f"{low} * {width}:({low} + {rows}) * {width}"
+                    self.line(f"{self.name(carry.arg)} = {self.name(carry.initial)}[{span}]")
             for node in loop.nodes:
                 self.write(node)
             objects = [carry for carry in loop.carries if carry.arg.kind is not Kind.TENSOR]
             self.assign([carry.arg for carry in objects], [carry.result for carry in objects])
 
+    def parts_of_scan(self, loop: LoopParts, cuts: Value, scratch: Sequence[Value]) -> None:
+        """Each part has its own piece of each scratch tensor."""
+        assert loop.schedule is not None
+        wholes = list(map(self.name, scratch))
+        self._names.update({x: f"own_{self.name(x)}" for x in scratch})
+        with self.block("for part in range(parts):"):
+            self.line(f"low, high = int({self.name(cuts)}[part]), int({self.name(cuts)}[part + 1])")
+            self._sizes_for(loop, loop.schedule.batch)
+            for x, whole in zip(scratch, wholes, strict=True):
+                size = self.size(x.dims)
+                self.line(f"{self.name(x)} = {whole}[part * {size}:(part + 1) * {size}]")
+            self.scan(loop, in_parts=True)
+
     def one_sequence(self, loop: LoopParts, starts: Value, scratch: Sequence[Value]) -> None:
         """The scan of sequence `i` alone, which has a part of each scratch tensor to itself."""
         table, step = self.name(starts), self.name(loop.step)
-        self.line(f"{self.name(loop.rows)} = 1")
-        for node in loop.nodes:
-            if isinstance(node, Arithmetic):
-                self.write(node)
+        self._sizes_for(loop, 1)
         for part, whole in [
             *((x, x) for x in scratch),
             *((c.arg, c.initial) for c in loop.carries),
@@ -188,6 +205,12 @@ class _Writer:
                 for node in loop.nodes:
                     if not isinstance(node, Arithmetic):
                         self.write(node)
+
+    def _sizes_for(self, loop: LoopParts, rows: Dim) -> None:
+        self.line(f"{self.name(loop.rows)} = {self.name(rows)}")
+        for node in loop.nodes:
+            if isinstance(node, Arithmetic):
+                self.write(node)
 
     def _steps(self, loop: LoopParts) -> str:
         assert loop.schedule is not None
@@ -278,16 +301,20 @@ class _ProgramWriter(_Writer):
     def _compiled_scan(self, node: Loop, loop: LoopParts) -> None:
         """Allocate for the step with the most rows, and let the back end run all the steps."""
         assert loop.schedule is not None
-        scratch = self._scratch(loop, rows=loop.schedule.batch, copies=1)
+        cuts = next((inner.inputs[0] for inner in loop.nodes if isinstance(inner, InParts)), None)
+        parts = cuts.shape[0] - 1 if cuts else 1
+        scratch = self._scratch(loop, rows=loop.schedule.batch, copies=parts)
         parameters, writer = [*node.reads(), *scratch], _Writer()
-        with writer.block(f"def loop({writer.names(parameters)}):"):
-            writer.scan(loop)
+        with writer.block(f"def loop(parts, {writer.names(parameters)}):"):
+            if cuts:
+                writer.parts_of_scan(loop, cuts, scratch)
+            else:
+                writer.scan(loop)
+        signature = ("int64", *_signature(parameters))
         routines = {name: routine for routine, name in writer.routines.items()}
-        name = self._bind(
-            "loop", self.backend.loop(writer.source, _signature(parameters), routines)
-        )
+        name = self._bind("loop", self.backend.loop(writer.source, signature, routines))
         self._compiled_loops += [f"# {name}\n{writer.source}", *writer.listing()]
-        self.line(f"{name}({self.names(parameters)})")
+        self.line(f"{name}({parts}, {self.names(parameters)})")
 
     def _scan_by_sequence(self, node: Loop, loop: LoopParts, starts: Value) -> None:
         """One launch, of a kernel that runs all the steps of a sequence."""
@@ -302,14 +329,11 @@ class _ProgramWriter(_Writer):
 
     def _scratch(self, loop: LoopParts, rows: Dim, copies: Dim) -> list[Value]:
         """Allocate all that a step of so many rows writes."""
-        self.line(f"{self.name(loop.rows)} = {self.name(rows)}")
-        scratch = []
-        for inner in loop.nodes:
-            if isinstance(inner, Arithmetic):
-                self.write(inner)
-            for value in _allocated(inner):
-                self._allocate(value, copies)
-                scratch.append(value)
+        self._sizes_for(loop, rows)
+        scratch = [value for inner in loop.nodes for value in _allocated(inner)]
+        for value in scratch:
+            self._site = value.producer and value.producer.site
+            self._allocate(value, copies)
         return scratch
 
 

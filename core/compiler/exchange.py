@@ -26,7 +26,7 @@ def pull_parameters(graph: Graph) -> Graph:
                 return [gather_distinct(node, partial(_pull_rows, table))]
         return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, Remote)
 
 
 def _pull_rows(table: Remote, index: Value) -> Value:
@@ -39,6 +39,8 @@ def order_rows(graph: Graph) -> Graph:
     are one stretch of memory, which travels without being shuffled."""
     pulls = [node for node in graph.nodes if isinstance(node, Pull) and len(node.inputs) > 1]
     ordered = {node.inputs[1].producer: node for node in pulls if is_distinct(node.inputs[1])}
+    if not ordered:
+        return graph
     copier = Copier()
     with building() as nodes:
         for node in graph.nodes:
@@ -75,6 +77,8 @@ def gather_pulls(graph: Graph) -> Graph:
 
 def push_early(graph: Graph) -> Graph:
     """Send each gradient as soon as it exists, while the backward pass goes on."""
+    if not graph.has(Push):
+        return graph
     place = {node: k for k, node in enumerate(graph.nodes)}
     after: defaultdict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:

@@ -19,7 +19,11 @@ def differentiate(graph: Graph) -> Graph:
             behind_loss = ancestors(graph.nodes, node.inputs[:1])
             if any(isinstance(earlier, Gradient) for earlier in behind_loss):
                 raise node.site.error(RuleError("a gradient of a gradient is not supported"))
-    return rewrite(graph, lambda node: node.differentiate() if isinstance(node, Gradient) else None)
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        return node.differentiate() if isinstance(node, Gradient) else None
+
+    return rewrite(graph, rule, Gradient)
 
 
 def expand(graph: Graph) -> Graph:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from headrace.core.compiler.kernel_writer import emit_kernel
 from headrace.core.graph.nodes import Graph, Node, building, on_behalf_of, record
@@ -13,12 +14,16 @@ from headrace.core.primitives.pointwise import Pointwise, Store, StoreColumns, S
 from headrace.core.primitives.rows import Gather
 
 _LARGEST_GROUP = 96  # Keeps compile time in proportion to the model.
+_LARGEST_SCALAR_GROUP = 24  # Joining those saves only a call.
 _REACH = 8  # How many groups back a sibling is looked for.
 
 
 @dataclass(eq=False)
 class _Group:
-    """Pointwise nodes over one domain, or any one other node. It runs where its last node was."""
+    """Pointwise nodes over one domain, or any one other node. It runs where its last node was.
+
+    Its sets are taken once, so they are for a group whose nodes are complete.
+    """
 
     nodes: list[Node]
 
@@ -26,18 +31,22 @@ class _Group:
     def domain(self) -> tuple[Dim, ...] | None:
         return self.nodes[0].domain if isinstance(self.nodes[0], Pointwise) else None
 
+    @cached_property
     def outputs(self) -> set[Value]:
         return {value for node in self.nodes for value in node.outputs}
 
+    @cached_property
     def reads(self) -> set[Value]:
         return {value for node in self.nodes for value in node.reads()}
 
+    @cached_property
     def memory(self) -> set[Value]:
-        return set(map(storage, self.reads()))
+        return set(map(storage, self.reads))
 
+    @cached_property
     def writes(self) -> set[Value]:
         if self.nodes[0].body:  # A scan fills the tensors that were allocated for it.
-            return {value for value in self.memory() if isinstance(value.producer, Allocate)}
+            return {value for value in self.memory if isinstance(value.producer, Allocate)}
         return {storage(node.inputs[0]) for node in self.nodes if isinstance(node, Store)}
 
 
@@ -52,7 +61,7 @@ def fuse(graph: Graph, merge: bool = True) -> Graph:
         else [_Group([n]) for n in nodes]
     )
 
-    readers = Counter(value for group in groups for value in group.reads() - group.outputs())
+    readers = Counter(value for group in groups for value in group.reads - group.outputs)
     readers.update(graph.results)
     with building() as fused:
         for group in groups:
@@ -89,7 +98,7 @@ def _join_chains(nodes: Sequence[Node], results: Sequence[Value]) -> list[_Group
             group = _Group([node])
             rank[group] = len(groups)
             groups.append(group)
-            next_writer.update(dict.fromkeys(group.writes(), group))
+            next_writer.update(dict.fromkeys(_Group([node]).writes, group))
         for value in node.reads():
             if rank[first_reader.get(value)] < rank[group]:
                 first_reader[value] = group
@@ -100,25 +109,27 @@ def _join_siblings(groups: Iterable[_Group]) -> list[_Group]:
     """Move each group back into an earlier one that has some of its data in registers."""
     joined: list[_Group] = []
     for group in groups:
-        home = _sibling(group, joined[-_REACH:]) if group.domain is not None else None
-        if home:
-            home.nodes += group.nodes
+        before = joined[-_REACH:]
+        if home := _sibling(group, before) if group.domain is not None else None:
+            joined[before.index(home) - len(before)] = _Group([*home.nodes, *group.nodes])
         else:
             joined.append(group)
     return joined
 
 
 def _sibling(group: _Group, before: Sequence[_Group]) -> _Group | None:
-    reads, memory, writes = group.reads(), group.memory(), group.writes()
+    reads, memory, writes = group.reads, group.memory, group.writes
     data = {x for x in reads if x.kind is Kind.TENSOR and x.dims == group.domain}
     changes_state = any(not isinstance(x.producer, Allocate) for x in writes)
+    is_scalar = set(group.domain or ()) <= {1}
+    room = (_LARGEST_SCALAR_GROUP if is_scalar else _LARGEST_GROUP) - len(group.nodes)
     for other in reversed(before):
         if changes_state and isinstance(other.nodes[0], Host | Require | Loop):
             break  # It may raise, and a run that fails must have changed nothing.
-        outputs = other.outputs()
-        if data & (other.reads() | outputs) and _fit([*other.nodes, *group.nodes]):
+        shares = data & other.reads or data & other.outputs
+        if shares and len(other.nodes) <= room and _fit([*other.nodes, *group.nodes]):
             return other
-        if reads & outputs or memory & other.writes() or writes & other.memory():
+        if reads & other.outputs or memory & other.writes or writes & other.memory:
             break
     return None
 

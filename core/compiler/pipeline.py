@@ -20,13 +20,11 @@ OPTIMISED: list[Pass] = [
     simplify,
     merge_matmuls,
     hoist,
-    simplify,
     differentiate,
     pull_parameters,
     read_tables,
     simplify_backward,
     sink_sums,
-    simplify_backward,
     order_rows,
     gather_pulls,
     push_early,
@@ -38,7 +36,8 @@ def run_passes(graph: Graph, optimise: bool = True, own: OwnPasses | None = None
     """Without `optimise`, every primitive is its own kernel: the reference for the other passes."""
     graph = prune(graph)
     for step in OPTIMISED if optimise else PLAIN:
-        graph = verified(prune(step(graph)), step.__name__)
+        if (changed := step(graph)) is not graph:
+            graph = verified(prune(changed), step.__name__)
     # From here on tensors are written in place, so nothing may be pruned or reordered freely.
     own = own or OwnPasses()
     last: list[Pass] = [*own.before, expand, partial(fuse, merge=optimise), *own.after]

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
+from headrace.core.compiler.prune import prune
+from headrace.core.compiler.simplify import simplify, simplify_backward
 from headrace.core.graph.nodes import Graph, Node, building, on_behalf_of, record
 from headrace.core.graph.rewrite import Copier, ancestors, rewrite
 from headrace.core.graph.values import Dim, Kind, Value
@@ -22,7 +24,10 @@ def merge_matmuls(graph: Graph) -> Graph:
 
 def hoist(graph: Graph) -> Graph:
     """Compute before a scan what is the same in each step, or depends only on its inputs."""
-    return _each_scan(_each_scan(_pack_before_projecting(graph), _split_before_adding), _hoist)
+    if not graph.has(Loop):
+        return graph
+    graph = _each_scan(_pack_before_projecting(graph), _split_before_adding)
+    return simplify(prune(_each_scan(graph, _hoist)))
 
 
 def sink_sums(graph: Graph) -> Graph:
@@ -31,7 +36,7 @@ def sink_sums(graph: Graph) -> Graph:
     def rule(node: Node) -> Sequence[Value] | None:
         return _Sinker(node).run() if isinstance(node, Loop) and node.scan else None
 
-    return rewrite(graph, rule)
+    return simplify_backward(prune(rewrite(graph, rule))) if graph.has(Loop) else graph
 
 
 def _each_scan(graph: Graph, change: Callable[[LoopParts], None]) -> Graph:
@@ -42,7 +47,7 @@ def _each_scan(graph: Graph, change: Callable[[LoopParts], None]) -> Graph:
         change(loop)
         return record(loop.node())
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, Loop)
 
 
 def _merge_matmuls(loop: LoopParts) -> None:

@@ -1,22 +1,30 @@
-"""Letting each sequence of a scan run through all of its steps by itself.
+"""Letting the sequences of a scan run through all of their steps apart, if none needs another.
 
-On a GPU a step of a small cell takes less time than its launches. If no sequence depends on
-another, the whole scan can be one kernel instead, with a block for each sequence.
+On a GPU a step of a small cell takes less time than its launches, so the whole scan is one kernel
+with a block for each sequence. On the CPU it is too little work to share, so each thread takes
+some of the sequences.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from headrace.core.backends.host import host_kernel
 from headrace.core.graph.nodes import Graph, Node, building, record
 from headrace.core.graph.rewrite import rewrite
 from headrace.core.graph.values import Kind, Value, as_value, tensor
 from headrace.core.kernels.dialect import Array, kernel, real
-from headrace.core.primitives.basic import Host, Launch, Require, launch
+from headrace.core.primitives.basic import Host, Launch, Require, host, ids, launch
+from headrace.core.primitives.indices import Index
+from headrace.core.primitives.layout import transpose as transposed
 from headrace.core.primitives.loop import Loop, LoopParts
 from headrace.core.primitives.matmul import MatMul
 
 # Every block reads every weight at every step, and about this many stay in its nearest cache.
 _MOST_WEIGHTS = 1 << 16
+_MOST_WEIGHTS_ON_CPU = 1 << 17  # So does every thread, from its second cache.
 
 
 class BySequence(Node):
@@ -25,16 +33,69 @@ class BySequence(Node):
     effect = True
 
 
+class InParts(Node):
+    """Opens the body of a scan whose input has the first sequence of each part, and their count."""
+
+    effect = True
+
+
 def scan_by_sequence(graph: Graph) -> Graph:
     def rule(node: Node) -> Sequence[Value] | None:
-        if isinstance(node, Loop) and node.scan and _suits(loop := node.parts()):
+        if isinstance(node, Loop) and node.scan and _suits(loop := node.parts(), _MOST_WEIGHTS):
             return record(_by_sequence(loop).node())
         return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, Loop)
 
 
-def _suits(loop: LoopParts) -> bool:
+def scan_in_parts(graph: Graph, parts: int) -> Graph:
+    def rule(node: Node) -> Sequence[Value] | None:
+        if not (isinstance(node, Loop) and node.scan):
+            return None
+        loop = node.parts()
+        assert loop.schedule is not None
+        apart, inner = _suits(loop, _MOST_WEIGHTS_ON_CPU), loop.defined()
+        nodes = [_unflipped(x, inner) if isinstance(x, MatMul) else x for x in loop.nodes]
+        if apart:
+            cuts = host(_even_cuts, [loop.schedule.starts, parts], ids(parts + 1))
+            nodes.insert(0, InParts([cuts], []))
+        with building() as loop.nodes:
+            for x in nodes:
+                record(x)
+        return record(loop.node())
+
+    return rewrite(graph, rule, Loop)
+
+
+def _unflipped(node: MatMul, inner: set[Value]) -> MatMul:
+    """Transpose small weights once before the scan, and not in every step."""
+    x, weights = node.inputs
+    small = -1 not in weights.shape and math.prod(weights.shape) <= _MOST_WEIGHTS_ON_CPU
+    if node.transpose_b and small and weights not in inner:
+        return replace(node, inputs=[x, transposed(weights, 1, 0)], transpose_b=False)
+    return node
+
+
+def _even_cuts(starts: Index, parts: int) -> Index:
+    cuts = np.empty(parts + 1, np.int64)
+    _cut_evenly(starts, cuts)
+    return cuts
+
+
+@host_kernel
+def _cut_evenly(starts: Array, cuts: Array) -> None:
+    """Deal out the sequences, longest first, so that each part has about as many rows."""
+    steps, parts, sequence, rows = len(starts) - 1, len(cuts) - 1, 0, 0
+    length = steps
+    for part in range(parts + 1):
+        while length > 0 and (2 * rows + length) * parts <= 2 * starts[steps] * part:
+            sequence, rows = sequence + 1, rows + length
+            while length > 0 and starts[length] - starts[length - 1] <= sequence:
+                length -= 1
+        cuts[part] = sequence
+
+
+def _suits(loop: LoopParts, most_weights: int) -> bool:
     inner = loop.defined()
 
     def has_rows(x: Value) -> bool:
@@ -54,7 +115,7 @@ def _suits(loop: LoopParts) -> bool:
         and all(has_rows(carry.arg) for carry in loop.carries)
         and not any(isinstance(node, MatMul) and node.transpose_a for node in loop.nodes)
         and all(w not in inner and -1 not in w.shape for w in weights)
-        and sum(math.prod(w.shape) for w in weights) <= _MOST_WEIGHTS
+        and sum(math.prod(w.shape) for w in weights) <= most_weights
     )
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cache
 
 from headrace.core.graph.nodes import Graph, Node, emitted, record
 from headrace.core.graph.rewrite import rewrite
 from headrace.core.graph.values import Kind, Value
 from headrace.core.primitives import indices
-from headrace.core.primitives.basic import Host, Require, View, Watch, ids
+from headrace.core.primitives.basic import Host, Require, View, Watch, ids, storage
 from headrace.core.primitives.elementwise import Map
 from headrace.core.primitives.gradient import Gradient
+from headrace.core.primitives.pointwise import Position
 from headrace.core.primitives.rows import Gather, SegmentSum
 
 
@@ -48,6 +50,8 @@ class _Simplifier:
                 return self(SegmentSum([inner.inputs[0], bounds, index], node.outputs))
             case Map() if self._gradients_taken:
                 node.inputs = [_as_number(x) if x.dtype == node.dtype else x for x in node.inputs]
+                if same := _unchanged(node):
+                    return [same]
         return self._once(node)
 
     def _gathered(self, x: Value) -> Gather | None:
@@ -74,7 +78,16 @@ class _Simplifier:
 def _is_fill(node: Node) -> bool:
     """Sharing one would tie all of its readers into a kernel of their own, to save no work."""
     is_copy = isinstance(node, Map) and node.function == "copy"
-    return is_copy and node.inputs[0].constant is not None
+    return isinstance(node, Position) or (is_copy and node.inputs[0].constant is not None)
+
+
+def _unchanged(node: Map) -> Value | None:
+    """The term that a sum is, if the other is 0, as it is where a loop's gradients start."""
+    if node.function == "add":
+        for zero, x in (node.inputs, node.inputs[::-1]):
+            if zero.constant == 0 and x.kind is Kind.TENSOR and x.dims == node.output.dims:
+                return x if (source := storage(x).producer) and source.owns_outputs else None
+    return None
 
 
 def _as_number(x: Value) -> Value:
@@ -85,8 +98,13 @@ def _as_number(x: Value) -> Value:
     return x
 
 
+@cache
+def _attributes(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)[len(fields(Node)) :]]
+
+
 def _identity(node: Node) -> tuple[object, ...]:
-    attributes = [getattr(node, f.name) for f in fields(node)[len(fields(Node)) :]]
+    attributes = [getattr(node, name) for name in _attributes(type(node))]
     inputs = [x if x.constant is None else (repr(x.constant), x.dtype) for x in node.inputs]
-    outputs = [(y.dtype, *(None if d in node.outputs else d for d in y.dims)) for y in node.outputs]
+    outputs = [(y.dtype, *[None if d in node.outputs else d for d in y.dims]) for y in node.outputs]
     return type(node), *attributes, *inputs, *outputs

@@ -22,4 +22,5 @@ def read_tables(graph: Graph) -> Graph:
         column = node.inputs[0]
         return [gather_distinct(node, lambda keys: tables.read(column, keys, column in trained))]
 
-    return rewrite(graph, rule)
+    hashed = any(x.is_hashed for node in graph.walk() for x in node.inputs)
+    return rewrite(graph, rule) if hashed else graph

@@ -49,10 +49,8 @@ class Node:
 
     def reads(self) -> list[Value]:
         """Every value that must exist before this node runs: inputs, sizes and captures."""
-        values = [*self.inputs, *(self.body.captured() if self.body else ())]
-        values += [size for value in (*values, *self.outputs) for size in value.sizes()]
-        own = set(self.outputs)
-        return [v for v in dict.fromkeys(values) if v.constant is None and v not in own]
+        values = [*self.inputs, *self.body.captured()] if self.body else self.inputs
+        return _undefined(values, self.outputs, [*values, *self.outputs])
 
 
 @dataclass(eq=False)
@@ -64,15 +62,29 @@ class Graph:
     def captured(self) -> list[Value]:
         """The values of enclosing graphs that this one reads, in order of first use."""
         used = [value for node in self.nodes for value in node.reads()] + self.results
-        used += [size for value in (*self.args, *self.results) for size in value.sizes()]
-        own = {*self.args, *(value for node in self.nodes for value in node.outputs)}
-        return [v for v in dict.fromkeys(used) if v.constant is None and v not in own]
+        own = [*self.args, *[value for node in self.nodes for value in node.outputs]]
+        return _undefined(used, own, [*self.args, *self.results])
+
+    def has(self, kind: type[Node]) -> bool:
+        return any(isinstance(node, kind) for node in self.walk())
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
             if node.body:
                 yield from node.body.walk()
+
+
+def _undefined(used: list[Value], defined: list[Value], sized: list[Value]) -> list[Value]:
+    """Those of `used`, and then of the sizes of `sized`, that are not constants nor `defined`."""
+    found = {value: None for value in used if value.constant is None}
+    for value in sized:
+        for dim in value.dims:
+            if isinstance(dim, Value) and dim.constant is None:
+                found[dim] = None
+    for value in defined:
+        found.pop(value, None)
+    return list(found)
 
 
 _nodes: ContextVar[list[Node]] = ContextVar("nodes")
@@ -89,18 +101,19 @@ def building() -> Iterator[list[Node]]:
         _nodes.reset(token)
 
 
-@contextmanager
-def on_behalf_of(site: Site | None) -> Iterator[None]:
+class on_behalf_of:  # Passes enter one for each node, and a generator would be slower.
     """Blame `site` for the nodes emitted, and the rules broken, inside the block."""
-    token = _site.set(site)
-    try:
-        yield
-    except RuleError as problem:
-        if site is None:
-            raise
-        raise site.error(problem) from None
-    finally:
-        _site.reset(token)
+
+    def __init__(self, site: Site | None) -> None:
+        self._site = site
+
+    def __enter__(self) -> None:
+        self._token = _site.set(self._site)
+
+    def __exit__(self, kind: object, problem: BaseException | None, trace: object) -> None:
+        _site.reset(self._token)
+        if self._site and isinstance(problem, RuleError):
+            raise self._site.error(problem) from None
 
 
 def emitted() -> list[Node]:

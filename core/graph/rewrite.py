@@ -1,11 +1,10 @@
 """Copying graphs with changes, which is how every pass works."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 from headrace.core.graph.nodes import Graph, Node, building, on_behalf_of, record
-from headrace.core.graph.values import Kind, Value
+from headrace.core.graph.values import Dim, Kind, Value
 
 # Given a node, emit something better and return the values that replace its outputs, or None.
 Rule: TypeAlias = Callable[[Node], Sequence[Value] | None]
@@ -23,19 +22,22 @@ class Copier:
 
     def define(self, values: Sequence[Value]) -> list[Value]:
         """Give each value a new twin. Sizes go first, since the others' dims may name them."""
+        known = self.known
         for value in sorted(values, key=lambda value: value.kind is not Kind.NUMBER):
-            dims = tuple(self[dim] if isinstance(dim, Value) else dim for dim in value.dims)
-            fixed = tuple(
-                int(dim.constant) if isinstance(dim, Value) and dim.constant is not None else dim
-                for dim in dims
-            )
-            self.known[value] = Value(value.kind, value.dtype, fixed)
-        return [self[value] for value in values]
+            dims = [self._size(dim) if isinstance(dim, Value) else dim for dim in value.dims]
+            known[value] = Value(value.kind, value.dtype, tuple(dims))
+        return [known[value] for value in values]
+
+    def _size(self, size: Value) -> Dim:
+        size = self[size]
+        return size if size.constant is None else int(size.constant)
 
     def copy(self, node: Node) -> None:
-        inputs = [self[value] for value in node.inputs]
-        body = node.body and self.graph(node.body, self.define(node.body.args))
-        twin = replace(node, inputs=inputs, outputs=self.define(node.outputs), body=body)
+        twin = object.__new__(type(node))  # Several times faster than `dataclasses.replace`.
+        vars(twin).update(vars(node))
+        twin.inputs = [self.known.get(value, value) for value in node.inputs]
+        twin.body = node.body and self.graph(node.body, self.define(node.body.args))
+        twin.outputs = self.define(node.outputs)
         with on_behalf_of(node.site):
             better = self._rule(twin) if self._rule else None
             if better is None:
@@ -50,9 +52,12 @@ class Copier:
         return Graph(args, nodes, [self[value] for value in graph.results])
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Apply `rule` to a copy of every node, inner graphs first. The args stay as they are."""
-    return Copier(rule=rule).graph(graph, graph.args)
+def rewrite(graph: Graph, rule: Rule, needing: type[Node] = Node) -> Graph:
+    """Apply `rule` to a copy of every node, inner graphs first. The args stay as they are.
+
+    A graph with no node of the kind that the rule is `needing` is returned itself.
+    """
+    return Copier(rule=rule).graph(graph, graph.args) if graph.has(needing) else graph
 
 
 def ancestors(nodes: Sequence[Node], values: Sequence[Value], effects: bool = False) -> list[Node]:

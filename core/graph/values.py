@@ -20,7 +20,7 @@ class Kind(enum.Enum):
     OBJECT = enum.auto()  # Opaque to kernels: a tensor array, or the link to the servers.
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """Values are equal only to themselves, so two unknown sizes are never taken for one."""
 

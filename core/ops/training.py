@@ -77,8 +77,9 @@ def check_gradients(op: Operator, lowering: Lowering) -> Written:
         grad = lowering.read(variable)
         data = grad.data if isinstance(grad, Rows) else grad
         assert isinstance(data, Value)
-        sums.append(cast(sum_over(view(data, product(data.dims)), [0]), "float64"))
-    zeros = concat(sums, 0) * 0
+        sums.append(sum_over(view(data, product(data.dims)), [0]))
+    widest = max(total.dtype for total in sums)
+    zeros = concat([cast(total, widest) for total in sums], 0) * 0
     lowering.commit_only_if = equal(sum_over(zeros, [0]), 0)
     [finite] = op.output_variables("Finite")
     return [(finite, equal(zeros, 0))]

@@ -3,18 +3,20 @@
 import re
 import textwrap
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from headrace.core.backends.base import Backend, HostArray, Routine, Signature, real_type
+from headrace.core.backends.base import Backend, HostArray, OwnPasses, Routine, Signature, real_type
 from headrace.core.backends.cpu.calls import callable_of
 from headrace.core.backends.cpu.gemm import blas_libraries, compile_gemm
 from headrace.core.backends.cpu.machine_code import FIRST, LAST, Native, compile_source
 from headrace.core.backends.cpu.workers import Workers
+from headrace.core.compiler.sequences import scan_in_parts
+from headrace.core.graph.values import Value
 from headrace.core.kernels.dialect import Kernel
 
 _SWAP_FLAGS = """
@@ -58,7 +60,10 @@ class CpuBackend(Backend):
     def loop(
         self, source: str, signature: Signature, routines: Mapping[str, Routine]
     ) -> Callable[..., None]:
-        """A step is too little work to share, so the loop's calls go to no workers."""
+        """The workers share its parts. If it has none, they share large products from Python."""
+        in_parts = "range(parts)" in source
+        if not in_parts and any(not (x.kernel or x.thin) for x in routines.values()):
+            return super().loop(source, signature, routines)
         callees = {}
         for name, routine in routines.items():
             if routine.kernel:
@@ -67,7 +72,13 @@ class CpuBackend(Backend):
                 callees[name] = self._compile_gemm(routine.signature[0], routine.thin)
                 source = source.replace(f" {name}(", f" {name}(1, ")
         source = re.sub(r"(\w+)\[(.*):.*\]", lambda m: f"advanced({m[1]}, {m[2] or 0})", source)
-        return callable_of(compile_source("loop", source, _with_pointers(signature), callees))
+        source = source.replace("def loop(", "def loop(first_part, last_part, ")
+        source = source.replace("range(parts)", "range(first_part, last_part)")
+        native = compile_source("loop", source, (FIRST, LAST, *_with_pointers(signature)), callees)
+        return callable_of(native, self._workers.address)
+
+    def passes(self, states: Collection[Value], optimise: bool) -> OwnPasses:
+        return OwnPasses([partial(scan_in_parts, parts=self.threads)] if optimise else [])
 
     @contextmanager
     def running(self) -> Iterator[None]:
