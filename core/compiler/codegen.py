@@ -332,7 +332,7 @@ class _ProgramWriter(_Writer):
         self._sizes_for(loop, rows)
         scratch = [value for inner in loop.nodes for value in _allocated(inner)]
         for value in scratch:
-            self._site = value.producer and value.producer.site
+            self._site = value.producer.site if value.producer else None
             self._allocate(value, copies)
         return scratch
 

@@ -85,6 +85,10 @@ class _Writer:
     def window(self, value: Value) -> str:
         return self._argument("a", value)
 
+    def prefetch(self, source: Value, index: Value) -> None:
+        rows, places, count = self.array(source), self.array(index), self.number(self.count)
+        self.row_lines.append(f"prefetch({rows}, width, {places}, i, {count})")
+
     def per_row(self, expression: str) -> str:
         name = f"r{len(self.row_lines)}"
         self.row_lines.append(f"{name} = {expression}")

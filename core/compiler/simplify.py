@@ -104,7 +104,8 @@ def _attributes(kind: type) -> list[str]:
 
 
 def _identity(node: Node) -> tuple[object, ...]:
-    attributes = [getattr(node, name) for name in _attributes(type(node))]
+    kind: type = type(node)
+    attributes = [getattr(node, name) for name in _attributes(kind)]
     inputs = [x if x.constant is None else (repr(x.constant), x.dtype) for x in node.inputs]
     outputs = [(y.dtype, *[None if d in node.outputs else d for d in y.dims]) for y in node.outputs]
-    return type(node), *attributes, *inputs, *outputs
+    return kind, *attributes, *inputs, *outputs

@@ -62,6 +62,10 @@ def lane_max(x: Scalar) -> Scalar:
     return x
 
 
+def prefetch(x: Array, width: int, index: Array, k: int, stop: int) -> None:
+    """A hint, as a statement of its own: the rows of `x` at `index[k:stop]` are read in turn."""
+
+
 def mix(key: Scalar, item: Scalar) -> Scalar:
     """Hash two integers into one: SplitMix64's output for state `key` at position `item`."""
     z = uint64(key) + (uint64(item) + uint64(1)) * uint64(0x9E3779B97F4A7C15)
@@ -81,8 +85,12 @@ class Kernel:
 
     @property
     def source(self) -> str:
+        """Without its hints, which only the CPU has a use for."""
         header = f"def {self.name}({', '.join(('i', 'lane', 'lanes', *self.parameters))}):\n"
-        return header + textwrap.indent(self.body, "    ") + "\n"
+        lines = [
+            line for line in self.body.split("\n") if not line.lstrip().startswith("prefetch(")
+        ]
+        return header + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
 @cache

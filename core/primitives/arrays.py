@@ -17,6 +17,8 @@ from headrace.core.kernels.dialect import Array, kernel, real
 from headrace.core.primitives.basic import Host, product
 from headrace.core.primitives.indices import Index
 
+_FARTHEST = 8
+
 
 class Entry(NamedTuple):
     terms: tuple[Array, ...] = ()  # Flat tensors that add up to the entry's value.
@@ -26,7 +28,8 @@ class Entry(NamedTuple):
 class Versioned:
     """A dict whose every version stays readable, at constant cost when only the newest is used.
 
-    One version owns the dict. Each other one holds its difference from a neighbour.
+    One version owns the dict. Each other one holds its difference from a neighbour. A version that
+    is far from the owner takes a copy, so two arrays that began as one do not undo each other.
     """
 
     __slots__ = ("_state",)
@@ -41,10 +44,14 @@ class Versioned:
             path.append((owner, *owner._state[:2]))
             owner = owner._state[2]
         entries = owner._state
+        if len(path) > _FARTHEST:
+            self._state = entries = entries.copy()
+            for _, index, entry in reversed(path):
+                _put(entries, index, entry)
+            return entries
         for version, index, entry in reversed(path):
-            owner._state = index, entries.pop(index, None), version
-            if entry is not None:
-                entries[index] = entry
+            owner._state = index, entries.get(index), version
+            _put(entries, index, entry)
             version._state, owner = entries, version
         return entries
 
@@ -54,6 +61,13 @@ class Versioned:
         self._state = index, entries.get(index), newer
         entries[index] = entry
         return newer
+
+
+def _put(entries: dict[int, Entry], index: int, entry: Entry | None) -> None:
+    if entry is None:
+        entries.pop(index, None)
+    else:
+        entries[index] = entry
 
 
 Held: TypeAlias = Versioned | int  # The empty array is the constant 0.

@@ -25,6 +25,9 @@ class Writer(Protocol):
     def strided(self, value: Value, strides: Sequence[Dim]) -> str:
         """The element of a tensor that moves by `strides[k]` along axis k of the domain."""
 
+    def prefetch(self, source: Value, index: Value) -> None:
+        """Say that row `i` reads the row `index[i]` of `source`."""
+
     def per_row(self, expression: str) -> str:
         """A name for an expression that does not depend on `j`."""
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from headrace.core.errors import RuleError
 from headrace.core.graph.nodes import Contributions, Node, emit, record
 from headrace.core.graph.values import HASHED, Dim, Rows, Value, as_value, number, offsets, tensor
-from headrace.core.kernels.dialect import Array, kernel, real
+from headrace.core.kernels.dialect import Array, kernel, prefetch, real
 from headrace.core.primitives import indices
-from headrace.core.primitives.basic import Host, host, ids, launch, matrix, view
+from headrace.core.primitives.basic import Host, host, ids, launch, matrix, storage, view
 from headrace.core.primitives.elementwise import equal, full, where
 from headrace.core.primitives.layout import concat
 from headrace.core.primitives.pointwise import Pointwise, Writer, position
@@ -27,6 +27,8 @@ class Gather(Pointwise):
 
     def formula(self, writer: Writer) -> str:
         source, index = map(writer.array, self.inputs)
+        if storage(self.inputs[0]).producer is None:  # A table, whose rows are seldom in cache.
+            writer.prefetch(*self.inputs)
         row = writer.per_row(f"{index}[i]")
         load = f"{source}[{row} * width + j]"
         zero = "False" if self.output.dtype == "bool" else f"{self.output.dtype}(0)"
@@ -64,6 +66,7 @@ def sum_segments(
     for j in range(lane, width, lanes):
         out[i * width + j] = real(0)
     for k in range(bounds[i], bounds[i + 1]):
+        prefetch(x, width, index, k, bounds[i + 1] * indexed)
         row = index[k] if indexed != 0 else k
         if row >= 0:
             for j in range(lane, width, lanes):

@@ -114,15 +114,15 @@ class CpuBackend(Backend):
 @cache
 def _compile_kernel(kernel: Kernel, signature: Signature) -> Native:
     """One lane does all the work, so that LLVM sees plain inner loops and vectorises them."""
+    body = re.sub(r"range\(lane, (.*), lanes\)", r"range(\1)", kernel.body)
+    body = re.sub(r"\b(\w+) = maximum\(\1,", r"\1 = running_maximum(\1,", body)
     source = "\n".join(
         [
             f"real = {real_type(signature)}",
             f"def {kernel.name}(i_first, i_last, i_count, {', '.join(kernel.parameters)}):",
             "    lane, lanes = 0, 1",
             "    for i in range(i_first, i_last):",
-            textwrap.indent(
-                re.sub(r"range\(lane, (.*), lanes\)", r"range(\1)", kernel.body), " " * 8
-            ),
+            textwrap.indent(body, " " * 8),
         ]
     )
     # A sum across lanes has no fixed order to begin with; LLVM may reorder only those.

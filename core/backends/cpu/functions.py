@@ -89,6 +89,7 @@ DIALECT = {
     "lane_sum": identity,
     "lane_max": identity,
     "maximum": extreme(">"),
+    "running_maximum": extreme(">", "llvm.maximum"),
     "minimum": extreme("<"),
     "exp": _by_type(_exp32, lambda x: math.exp(x)),
     "tanh": _by_type(_tanh32, lambda x: math.tanh(x)),

@@ -29,10 +29,14 @@ ROWS = 6
 multiply_rows = rows_multiplier(ROWS, REGISTERS * 3 // 4, LANES)
 
 def thin(flip_a, flip_b, m, n, k, lda, ldb, ldc, a, b, c):
+    if flip_b and not flip_a and k >= 64 and m <= 16:
+        dots(m, n, k, lda, ldb, ldc, a, b, c)
+        return
     flipped = scratch_like(b, BLOCK)
-    # Where b comes from far away, only a few of its rows at a time are fetched ahead.
+    # Of a matrix that comes from far away, only a few rows at a time are fetched ahead.
     least = 64 if n * k <= 16 * BLOCK else 16
-    depth = maximum(minimum(maximum(BLOCK // maximum(n, 1), least), minimum(k, 512)), 1)
+    most = 32 if flip_a and lda > 128 and m * k > 32 * BLOCK else 512
+    depth = maximum(minimum(maximum(BLOCK // maximum(n, 1), least), minimum(k, most)), 1)
     width = BLOCK // depth // LANES * LANES
     a_row, a_step = (1, lda) if flip_a else (lda, 1)
     for p in range(0, maximum(k, 1), depth):
@@ -49,12 +53,33 @@ def thin(flip_a, flip_b, m, n, k, lda, ldb, ldc, a, b, c):
                 h = minimum(ROWS, m - i)
                 multiply_rows(h, w, d, rows, a_row, a_step, block, b_row, tile, ldc, p)
 """
+# For a flipped b, whose rows are then the columns: eight dot products at a time.
+_DOTS = """
+def dots(m, n, k, lda, ldb, ldc, a, b, c):
+    for p in range(0, k, 2048):
+        for j in range(0, n, 4):
+            j1, j2, j3 = minimum(j + 1, n - 1), minimum(j + 2, n - 1), minimum(j + 3, n - 1)
+            for i in range(0, m, 2):
+                below = minimum(i + 1, m - 1)
+                s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = real(0)
+                for q in range(p, minimum(p + 2048, k)):
+                    x, y = a[i * lda + q], a[below * lda + q]
+                    b0, b1 = b[j * ldb + q], b[j1 * ldb + q]
+                    b2, b3 = b[j2 * ldb + q], b[j3 * ldb + q]
+                    s0, s1, s2, s3 = s0 + x * b0, s1 + x * b1, s2 + x * b2, s3 + x * b3
+                    t0, t1, t2, t3 = t0 + y * b0, t1 + y * b1, t2 + y * b2, t3 + y * b3
+                sums = s0, s1, s2, s3, t0, t1, t2, t3
+                for row in range(minimum(2, m - i)):
+                    for column in range(minimum(4, n - j)):
+                        at = (i + row) * ldc + j + column
+                        c[at] = sums[4 * row + column] + (c[at] if p else real(0))
+"""
 _GEMM = """
 def gemm(first, last, threads, flip_a, flip_b, m, n, k, a, b, out):
     parts = maximum(minimum(threads, m * n * k >> 18), 1)
     lda, ldb = (m if flip_a else k), (k if flip_b else n)
-    few_uses = m <= 12 or k <= 8 or (m <= 48 and n * k <= 1 << 17)
-    own = not BLAS or (few_uses and not flip_b)
+    few_uses = minimum(m, n) <= 16 or k <= 16 or (m <= 48 and n * k <= 1 << 17)
+    own = not BLAS or (m <= 16 and k >= 64 and not flip_a if flip_b else few_uses)
     height, width, depth = maximum(m, 1), maximum(n, 1), maximum(k, 1)
     if IN_PLACE and not (own or flip_b) and (m <= 256 or k <= 96) and m * n * k > 1_000_000:
         height, width, depth = 160, 64, 96
@@ -98,7 +123,10 @@ def compile_thin(dtype: str, registers: int, size: int) -> Native:
     tiles = hashlib.sha256(Path(__file__).with_name("tiles.py").read_bytes()).hexdigest()
     constants = f"REGISTERS, LANES, BLOCK = {registers}, {size // item}, {(1 << 15) // item}"
     signature = (*["int64"] * 8, *[f"{dtype}*"] * 3)
-    return compile_source("thin", f"# {tiles}\n{constants}\n{_THIN}", signature)
+    dots = compile_source(
+        "dots", f"real = {dtype}{_DOTS}", signature[2:], {}, {"reassoc", "contract"}
+    )
+    return compile_source("thin", f"# {tiles}\n{constants}\n{_THIN}", signature, {"dots": dots})
 
 
 def _registers() -> tuple[int, int]:

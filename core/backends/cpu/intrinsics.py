@@ -13,6 +13,7 @@ from numba.core import cgutils, types
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR.
+_ROWS_AHEAD, _BYTES_AHEAD = 8, 512
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ENTRY = ir.FunctionType(_LONG, [_LONG] * 3)  # (words, first, last)
@@ -63,18 +64,46 @@ def advanced(typing: Any, data: Any, items: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, data: Any, width: Any, index: Any, k: Any, stop: Any) -> Any:
+    """Ask for the start of a later row, so that many cache misses are on their way at once."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        rows, width, places, k, stop = args
+        later, item = builder.add(k, _LONG(_ROWS_AHEAD)), context.get_abi_sizeof(rows.type.pointee)
+        with builder.if_then(builder.icmp_signed("<", later, stop), likely=True):
+            row = builder.gep(
+                rows, [builder.mul(builder.load(builder.gep(places, [later])), width)]
+            )
+            most = _LONG(_BYTES_AHEAD // item)
+            end = builder.select(builder.icmp_signed("<", width, most), width, most)
+            with cgutils.for_range_slice(builder, _LONG(0), end, _LONG(64 // item)) as (j, _):
+                line = builder.bitcast(builder.gep(row, [j]), _BYTE.as_pointer())
+                _call(builder, "llvm.prefetch.p0", [line, _INT(0), _INT(3), _INT(1)])
+
+    return types.void(data, types.int64, index, types.int64, types.int64), generate
+
+
+@intrinsic
 def bits_of(typing: Any, x: Any) -> Any:
     return types.int64(types.float64), lambda context, builder, _, xs: builder.bitcast(xs[0], _LONG)
 
 
-def extreme(comparison: str) -> Any:
-    """`maximum` or `minimum`, which pass NaN on."""
+def extreme(comparison: str, name: str = "") -> Any:
+    """`maximum` or `minimum`, which pass NaN on.
+
+    LLVM's own, by that `name`, is slower, since it orders the zeros too. But it reduces vectors.
+    """
 
     def define(typing: Any, a: Any, b: Any) -> Any:
         kind = typing.unify_types(a, b)
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             if isinstance(kind, types.Float):
+                if name:
+                    shape = ir.FunctionType(args[0].type, [args[0].type] * 2)
+                    return builder.call(
+                        builder.module.declare_intrinsic(name, [args[0].type], shape), args
+                    )
                 is_nan = builder.fcmp_unordered("uno", args[0], args[0])
                 first = builder.or_(builder.fcmp_ordered(comparison, *args), is_nan)
             else:

@@ -79,7 +79,17 @@ def test_kernels_give_the_same_bits_on_any_number_of_threads(backends):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(0, 3, 2), (3, 0, 2), (3, 2, 0), (1, 1, 1), (201, 331, 97), (700, 65, 90), (17, 19, 20_000)],
+    [
+        (0, 3, 2),
+        (3, 0, 2),
+        (3, 2, 0),
+        (1, 1, 1),
+        (201, 331, 97),
+        (700, 65, 90),
+        (17, 19, 20_000),
+        (5, 603, 2100),
+        (603, 5, 2100),
+    ],
 )
 def test_matmuls_are_exact_for_whole_numbers_however_they_are_tiled(backends, dtype, m, n, k):
     a, b = (normal(*shape).round().astype(dtype) for shape in ((m, k), (k, n)))
@@ -118,3 +128,20 @@ def test_a_kernel_refuses_what_is_not_a_flat_array_of_its_type(backends, wrong):
         gemm(0, 0, 2, 2, 2, wrong, right, right.copy())
     with pytest.raises(TypeError, match="not 'NoneType'"):
         gemm(0, 0, None, 2, 2, right, right, right.copy())
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0], [7], [1] * 9, [900, 3, 0, 2], list(range(90))])
+def test_a_scan_that_threads_share_has_the_results_and_gradients_of_one_thread(backends, lengths):
+    x, weights = L.data("x", [24], lod_level=1, stop_gradient=False), L.data("weights", [24, 24])
+    weights, rnn = L.reshape(weights, [24, 24]), L.DynamicRNN()
+    with rnn.block():
+        row, state = rnn.step_input(x), rnn.memory(shape=[24])
+        rnn.update_memory(state, state := L.tanh(L.mul(state, weights) + row))
+        rnn.output(state)
+    names = [y.name for y in (rnn(), *hr.gradients(rnn(), x))]
+    rows = hr.create_lod_tensor(normal(sum(lengths), 24), [lengths])
+    feed = {"x": rows, "weights": normal(1, 24, 24) / 9}
+    alone, shared = (Compiled(x.block.program, names, backend) for backend in backends)
+    assert shared.source.count("range(parts)") == 2
+    for a, b in zip(shared.run(feed, hr.Scope()), alone.run(feed, hr.Scope()), strict=True):
+        assert_array_equal(a.data, b.data)

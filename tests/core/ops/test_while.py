@@ -228,3 +228,15 @@ def test_an_array_whose_entries_outgrow_its_declared_shape_is_refused():
     array.shape = (4, 3)
     with pytest.raises(hr.ProgramError, match=r"float32\[4, 3\].*an entry of shape \[-1, 3\]"):
         hr.Executor().run(fetch_list=L.array_read(array, t - 1))
+
+
+def test_two_arrays_that_began_as_one_keep_their_own_entries_however_long_they_grow():
+    def build(x):
+        first = L.zeros([1], "int64")
+        up, down = L.array_write(x, first), L.array_write(x, first)
+        with repeated(12) as t:
+            L.array_write(L.array_read(up, t) * 1.1, t + 1, up)
+            L.array_write(L.array_read(down, t) * 0.9, t + 1, down)
+        return L.array_read(up, first + 12), L.array_read(down, first + 11)
+
+    check(build, lambda x: (x * 1.1**12, x * 0.9**11), X)
