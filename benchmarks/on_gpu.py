@@ -2,8 +2,8 @@
 
     python benchmarks/on_gpu.py
 
-First it runs tests/gpu on the card: every op, the conformance models, and a launch of two
-trainers and two servers. Then it times the four workloads beside PyTorch and prints a table.
+First it runs tests/gpu on the card: every op, the conformance models, hash tables, and a launch of
+two trainers and two servers. Then it times the four workloads beside PyTorch and prints a table.
 It fails if a test or a measurement does; a missed speed target is only marked in the table.
 It uses the Headrace of this checkout, and needs PyTorch and the `gpu` and `dev` extras.
 """
@@ -84,7 +84,8 @@ def main():
     if not runner.succeeds("-c", _NAME_THE_CARD):
         sys.exit(1)
     if args.only != "timings":
-        runner.succeeds("-m", "pytest", "tests/gpu", "-q", "--tb=short", "--maxfail=10")
+        options = "-q", "--tb=short", "--maxfail=10", "-m", ""  # The long ones too.
+        runner.succeeds("-m", "pytest", "tests/gpu", *options)
     if args.only != "tests":
         print("\nSamples per second\n\n| Workload | Size | Headrace | PyTorch | Ratio | Target |")
         print("|---|---|--:|--:|--:|---|", flush=True)

@@ -16,7 +16,7 @@ from headrace.core.ops.training import source_value
 from headrace.core.primitives import gradient
 from headrace.core.primitives.basic import floats
 
-Named = Iterable[Variable | str]
+Named = Variable | str | Iterable[Variable | str]
 
 
 def append_backward(
@@ -31,7 +31,9 @@ def append_backward(
     with on_behalf_of(Site("backward", (loss.name,), Origin.of_caller())):
         if set(loss.shape or ()) != {1}:
             raise RuleError(f"the loss must be one number, not {loss.describe()}; see layers.mean")
-    chosen = block.all_parameters() if parameter_list is None else _variables(block, parameter_list)
+    chosen = set(
+        block.all_parameters() if parameter_list is None else _variables(block, parameter_list)
+    )
     sources = [
         variable
         for variable in block.vars.values()
@@ -58,8 +60,8 @@ def gradients(
     """
     target = _total(targets, target_gradients)
     block = _block_of(target)
-    inputs = _variables(block, inputs if isinstance(inputs, Sequence) else [inputs])
-    stopped = _variables(block, no_grad_set or ())
+    inputs = _variables(block, inputs)
+    stopped = dict.fromkeys(_variables(block, () if no_grad_set is None else no_grad_set))
     sources = [
         x
         for x in dict.fromkeys(inputs)
@@ -142,4 +144,9 @@ def _block_of(loss: object) -> Block:
 
 
 def _variables(block: Block, named: Named) -> list[Variable]:
-    return [block.var(x if isinstance(x, str) else x.name) for x in named]
+    return list(map(block.var, names_of(named)))
+
+
+def names_of(named: Named) -> list[str]:
+    listed = [named] if isinstance(named, str | Variable) else named
+    return [x if isinstance(x, str) else x.name for x in listed]

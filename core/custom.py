@@ -1,6 +1,7 @@
 """Defining an op in user code. docs/custom-ops.md has examples."""
 
 import inspect
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -131,9 +132,11 @@ def launch(
     dtype: str,
 ) -> Value:
     """The tensor that `kernel(i, lane, lanes, *arguments, out)` fills, run for each i < count."""
-    code, output = dialect.kernel(kernel), tensor(as_dtype(dtype).name, *dims)
+    code, output = dialect.kernel(kernel), _output(dims, dtype)
     if len(code.parameters) != len(arguments) + 1:
         raise RuleError(f"{code.name} takes {code.parameters}, but gets {len(arguments)} and out")
+    if isinstance(count, int) and count < 0:
+        raise RuleError(f"count cannot be {count}; take it from a tensor's dims, not its shape")
     return basic.launch(code, count, list(map(as_value, arguments)), output)[0]
 
 
@@ -141,10 +144,18 @@ def numpy(
     function: Callable[..., HostArray], *tensors: Value, dims: Sequence[Dim], dtype: str
 ) -> Value:
     """The result of `function` on the tensors' data. On a GPU, each step then waits for copies."""
-    output = tensor(as_dtype(dtype).name, *dims)
+    output = _output(dims, dtype)
     sizes = [as_value(dim) for x in (*tensors, output) for dim in x.dims]
     options = function, tuple(len(x.dims) for x in tensors), output.dtype
     return emit(_NumPy([*tensors, *sizes], [output], _call_numpy, options))
+
+
+def _output(dims: Sequence[Dim], dtype: str) -> Value:
+    """`x.shape` has -1 where `x.dims` has the size itself, which the memory must have too."""
+    sizes = [dim if isinstance(dim, Value) else operator.index(dim) for dim in dims]
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise RuleError(f"dims cannot be {sizes}; take sizes from a tensor's dims, not its shape")
+    return tensor(as_dtype(dtype).name, *sizes)
 
 
 class _NumPy(basic.Host):

@@ -18,16 +18,19 @@ def data(
 
 def embedding(
     input: Variable,
-    size: Sequence[int],
+    size: Sequence[int | None],
     is_sparse: bool = False,
     is_distributed: bool = False,
     padding_idx: int | None = None,
     param_attr: ParamAttrLike = None,
     dtype: DTypeLike = "float32",
+    **limits: int | None,
 ) -> Variable:
     """`layers.embedding`, whose result has the ids' whole shape and one more axis."""
     ids = layers.unsqueeze(input, -1, name=input.name)
-    return layers.embedding(ids, size, is_sparse, is_distributed, padding_idx, param_attr, dtype)
+    return layers.embedding(
+        ids, size, is_sparse, is_distributed, padding_idx, param_attr, dtype, **limits
+    )
 
 
 def one_hot(input: Variable, depth: int, allow_out_of_range: bool = False) -> Variable:

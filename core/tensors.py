@@ -138,4 +138,11 @@ def converted(values: Any, dtype: np.dtype[Any]) -> HostArray:
             f"it takes {dtype}, which cannot hold the {array.dtype} value "
             f"{array.ravel()[changed][0]}"
         )
+    if dtype.kind == "i" and array.dtype.kind == "f":
+        largest = abs(array).max(initial=0)
+        if largest >= 2.0 ** (np.finfo(array.dtype).nmant + 1):
+            raise RuleError(
+                f"it takes {dtype}, but got {array.dtype} values as large as {largest:.0f}, which "
+                "that type rounds to their neighbours; keep them as integers from the start"
+            )
     return result

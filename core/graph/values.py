@@ -5,7 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypeAlias
+
+from headrace.core.errors import RuleError
 
 if TYPE_CHECKING:
     from headrace.core.graph.nodes import Node
@@ -31,6 +34,8 @@ class Value:
     producer: Node | None = None
     # Offsets of each sequence level, outermost first. Only op definitions read this.
     lod: tuple[Value, ...] = field(default=())
+
+    __array_ufunc__ = None  # Makes `np.float32(2) * x` come to `__rmul__`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,8 +123,12 @@ def like(value: Value) -> Value:
 def as_value(operand: Operand) -> Value:
     if isinstance(operand, Value):
         return operand
-    dtype = "float64" if isinstance(operand, float) else "int64"
-    return Value(Kind.NUMBER, dtype, constant=operand)
+    if not isinstance(operand, Real):
+        raise RuleError(f"it takes a tensor or one number here, not {type(operand).__name__}")
+    # Generated source spells a constant out, so it must be one of Python's own.
+    if isinstance(operand, Integral):
+        return Value(Kind.NUMBER, "int64", constant=int(operand))
+    return Value(Kind.NUMBER, "float64", constant=float(operand))
 
 
 def shape_of(dims: Iterable[Dim]) -> tuple[int, ...]:

@@ -104,7 +104,7 @@ class Block:
         twin = startup._declare(kind, name, sizes, dtype, fields)
         if is_new:
             try:
-                (initializer or Xavier())(twin)
+                _initialise(twin, Xavier() if initializer is None else initializer)
             except Exception:
                 del startup.vars[name]
                 raise
@@ -212,6 +212,17 @@ class Block:
         lines = [f"{_keyword(v)} {v.name}: {v.describe()}" for v in self.vars.values()]
         lines += map(repr, self.ops)
         return "\n    ".join([f"block {self.idx}{parent}:", *lines])
+
+
+def _initialise(variable: Variable, initializer: Initialise) -> None:
+    count = len(variable.block.ops)
+    if callable(initializer) and not isinstance(initializer, type):
+        initializer(variable)
+    if len(variable.block.ops) == count:
+        raise TypeError(
+            f"{initializer!r} gives {variable.name!r} no value; "
+            "an initializer is an object such as initializer.Constant(0.5)"
+        )
 
 
 def _has_no_height(shape: Iterable[int | None]) -> bool:

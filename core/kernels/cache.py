@@ -11,18 +11,24 @@ from typing import Any
 
 from headrace.core.files import write_once
 
+_REMEDY = "set HEADRACE_CACHE_DIR to a folder of your own"
 _importing = threading.RLock()
 
 
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("HEADRACE_CACHE_DIR") or Path(home, "headrace")) / "kernels"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:  # A container's user often has no home.
+        raise PermissionError(
+            f"cannot make the kernel cache {folder} ({error.strerror}); {_REMEDY}"
+        ) from None
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(
             f"the kernel cache {folder} holds code that is run, and other users can write to it; "
-            "set HEADRACE_CACHE_DIR to a folder of your own"
+            f"{_REMEDY}"
         )
     return folder
 

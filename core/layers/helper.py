@@ -1,16 +1,18 @@
 """What every layer does: append an op to the current block, and create parameters."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from headrace.core.errors import Origin, Site
 from headrace.core.initializer import Constant, Initializer, Xavier
 from headrace.core.ir import unique_name
 from headrace.core.ir.defaults import default_main_program
 from headrace.core.ir.program import Block, Slots
-from headrace.core.ir.variable import Parameter, Variable
+from headrace.core.ir.variable import GradientRule, Parameter, Variable
 from headrace.core.ops.registry import OPS, Definition
 from headrace.core.param_attr import ParamAttrLike, as_param_attr
 
@@ -107,19 +109,32 @@ def parameter(
     default: Initializer | None = None,
     is_bias: bool = False,
 ) -> Parameter:
-    options = as_param_attr(attr)
+    options, default = as_param_attr(attr), default or (Constant() if is_bias else Xavier())
     created = current_block().create_parameter(
         options.name or unique_name.generate(f"{stem}.{'b' if is_bias else 'w'}"),
         shape,
         dtype,
-        options.initializer or default or (Constant() if is_bias else Xavier()),
-        trainable=options.trainable,
-        learning_rate=options.learning_rate,
+        default if options.initializer is None else options.initializer,
     )
-    created.regularizer = created.regularizer or options.regularizer
-    if options.gradient_clip and not created.clip:
-        created.clip = options.gradient_clip.rule_for(created)
+    clip = options.gradient_clip and options.gradient_clip.rule_for(created)
+    _settle(created, "trainable", options.trainable)
+    _settle(created, "learning_rate", options.learning_rate)
+    _settle(created, "regularizer", options.regularizer)
+    _settle(created, "clip", clip)
     return created
+
+
+def _settle(shared: Parameter, setting: str, wanted: object) -> None:
+    """Of the layers that share a parameter, any may give a setting other than the default."""
+    default, held = getattr(Parameter, setting), getattr(shared, setting)
+    if wanted == default:
+        return
+    values = [astuple(x) if isinstance(x, GradientRule) else x for x in (held, wanted)]
+    if held != default and values[0] != values[1]:
+        raise Site("parameter", (shared.name,), Origin.of_caller()).error(
+            f"it has the {setting} {values[0]}, and cannot also have {values[1]}"
+        )
+    setattr(shared, setting, wanted)
 
 
 def variable(x: object, layer: str) -> Variable:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar
 
-from headrace.core.backward import Named, append_backward
+from headrace.core.backward import Named, append_backward, names_of
 from headrace.core.clip import Clip, GradientClipBase, append_clips
 from headrace.core.errors import Origin, ProgramError, Site
 from headrace.core.initializer import Constant
@@ -214,11 +214,6 @@ def create_slot(param: Parameter, slot: str, value: float, flags: bool = False) 
         Constant(value),
         rows_of=param.name,
     )
-
-
-def names_of(named: Named) -> list[str]:
-    listed = [named] if isinstance(named, str | Variable) else named
-    return [x if isinstance(x, str) else x.name for x in listed]
 
 
 def _warn_of_ignored_clips(updates: Sequence[Update]) -> None:

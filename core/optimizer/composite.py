@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from headrace.core.backward import Named
+from headrace.core.backward import Named, names_of
 from headrace.core.clip import GradientClipBase
 from headrace.core.errors import ProgramError
 from headrace.core.initializer import Constant
@@ -12,7 +12,7 @@ from headrace.core.ir.building import append_to
 from headrace.core.ir.operator import Operator
 from headrace.core.ir.program import Block
 from headrace.core.ir.variable import Parameter, Variable, VarType
-from headrace.core.optimizer.base import Method, Optimizer, Update, create_slot, names_of
+from headrace.core.optimizer.base import Method, Optimizer, Update, create_slot
 from headrace.core.regularizer import WeightDecayRegularizer
 
 __all__ = ["GradientMerge", "GradientMergeOptimizer", "PerParameter"]
@@ -35,9 +35,7 @@ class PerParameter(Optimizer):
     ) -> None:
         super().__init__(parameter_list, regularization, grad_clip)
         self._routes = [
-            (pattern, method)
-            for key, method in routes.items()
-            for pattern in names_of(key if isinstance(key, tuple) else [key])
+            (pattern, method) for key, method in routes.items() for pattern in names_of(key)
         ]
         self._default = default
         for method in self.methods:

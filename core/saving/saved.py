@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import shutil
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -206,14 +207,19 @@ def held_tensors(variables: Iterable[Variable], scope: Scope) -> list[Stored]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole.
 
-    Unlike a job's files it is meant to be handed on, so it gets the user's usual permissions.
+    Unlike a job's files it is meant to be handed on, so it gets the user's usual permissions, or
+    those of the file that it replaces.
     """
     path = path.resolve()
     draft = path.with_name(DRAFT + secrets.token_hex(8))
     with blaming(path, "write"):
+        if path.exists() and not path.is_file():  # Renaming would destroy a device or a pipe.
+            raise OSError("it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as file:
+                if path.is_file():
+                    shutil.copymode(path, draft)
                 yield file
             sync(draft)
             draft.replace(path)

@@ -32,7 +32,7 @@ class Mapped(Local):
         hashes, width = hashes_of(wanted), self.dims[1]
         order = np.argsort(hashes)
         hashes, slots = hashes[order], np.empty_like(wanted)
-        found = np.empty(len(wanted) * width, self.dtype)
+        found = np.zeros(len(wanted) * width, self.dtype)  # An empty table has no part to do it.
         ends = [*np.searchsorted(hashes, self._bounds), len(wanted)]
         for (keys, rows), start, end in zip(self._parts, [0, *ends], ends, strict=False):
             if start < end:

@@ -50,7 +50,10 @@ class DistributeTranspiler:
         if not 0 <= trainer_id < trainers:
             raise ProgramError(f"trainer_id {trainer_id} is not one of {trainers} trainers")
         if not sync_mode:
-            raise ProgramError("only sync_mode=True is supported")
+            raise ProgramError(
+                "the transpiler makes only sync programs; for async mode, train with a Trainer "
+                "under `headrace launch --mode async`"
+            )
         source = (program or default_main_program()).clone()
         source.startup = startup_program or source.startup
         join_backward_ops(source)

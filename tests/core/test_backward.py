@@ -143,3 +143,11 @@ def test_several_targets_add_up_under_weights_that_count_as_constants(interprete
     x = hr.layers.data("x", [2], stop_gradient=False)
     [grad] = hr.gradients([x * x, x * 3], x, [x, None])
     assert hr.Executor().run(feed={"x": [[1, 2]]}, fetch_list=[grad])[0].tolist() == [[5, 11]]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_one_variable_serves_for_a_list_of_them(by_name):
+    first, second = (L.create_parameter([2], "float32", name) for name in ("first", "second"))
+    loss, one = L.mean(first * second), first.name if by_name else first
+    assert [p.name for p, _ in hr.append_backward(loss, one)] == ["first"]
+    assert [p.name for p, _ in hr.append_backward(loss, no_grad_set=one)] == ["second"]

@@ -89,3 +89,35 @@ def test_a_program_whose_op_is_not_defined_says_what_to_import(manual):
     del OPS["custom.soft_cap"]
     with pytest.raises(hr.ProgramError, match=r"custom\.soft_cap.*import the module"):
         hr.Executor().run(hr.Program.parse_from_string(saved), {"x": X[:, :3]})
+
+
+def test_numpy_scalars_serve_as_numbers_and_sizes(interpreted):
+    @custom.op
+    def scaled(x):
+        copy = custom.numpy(np.copy, x, dims=[x.dims[0], np.prod(x.shape[1:])], dtype=x.dtype)
+        return np.float32(0.5) * copy * np.sqrt(4) + np.int64(1)
+
+    y = scaled(L.data("x", [4]))
+    assert y.shape == (-1, 4)
+    np.testing.assert_allclose(hr.Executor().run(feed={"x": X}, fetch_list=y)[0], X + 1, 1e-5)
+
+
+def _fill(i, lane, lanes, out):
+    out[i] = 1
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        (lambda x: custom.launch(_fill, x.dims[0], dims=x.shape, dtype=x.dtype), "not its shape"),
+        (lambda x: custom.launch(_fill, x.shape[0], dims=x.dims, dtype=x.dtype), "not its shape"),
+        (lambda x: x * np.ones(4), "a tensor or one number here, not ndarray"),
+    ],
+)
+def test_a_size_or_an_operand_that_no_kernel_can_take_is_refused(body, problem):
+    @custom.op
+    def mistaken(x):
+        return body(x)
+
+    with pytest.raises(hr.ProgramError, match=rf"mistaken\(x\).*{problem}"):
+        mistaken(L.data("x", [4]))

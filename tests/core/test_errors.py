@@ -71,6 +71,11 @@ def test_a_mistake_in_the_model_is_reported_where_it_is_made(build, text):
     assert_blames(error, build, text)
 
 
+def test_an_activation_is_given_by_its_name():
+    with pytest.raises(TypeError, match='name of an activation, such as "relu"'):
+        L.fc(x(), 2, act=L.relu)
+
+
 def test_an_input_that_is_no_variable_of_this_program_is_refused():
     with pytest.raises(TypeError, match="relu takes Variables, not ndarray"):
         L.relu(np.ones(3))

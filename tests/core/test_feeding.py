@@ -60,6 +60,8 @@ def test_the_feeder_takes_an_empty_batch_and_empty_sequences(samples, lod):
         ([[1, 2, 3]], {}, r"shape is \[-1, 2\], but the fed value's is \[1, 3\]"),
         ([[1, 2.5]], {"dtype": "int64"}, "cannot hold the float64 value 2.5"),
         ([[1, 2**40]], {"dtype": "int32"}, "cannot hold the int64 value 1099511627776"),
+        ([[2**53 + 1, 1.0]], {"dtype": "int64"}, "float64 values as large as .* rounds"),
+        ([np.float32([1, 2**24 + 1])], {"dtype": "int64"}, "float32 values as large as 16777216"),
         ([[1, -1e300]], {}, r"float32, which cannot hold a value of size 1e\+300"),
         ([["1", "2"]], {}, "takes float32 numbers.*'1'"),
         ([[1, None]], {}, "takes float32 numbers"),

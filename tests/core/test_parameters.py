@@ -157,3 +157,23 @@ def test_initial_values_depend_on_the_seed_and_differ_between_parameters():
     first, again, other = (dict(initialised(seed)) for seed in (1, 1, 2))
     np.testing.assert_equal(first, again)
     assert len({*first["a"], *first["b"], *other["a"], *other["b"]}) == 16
+
+
+def test_any_layer_that_shares_a_parameter_may_give_its_settings_but_none_may_contradict():
+    def shared(**settings):
+        return L.create_parameter([2], "float32", attr=hr.ParamAttr("w", **settings))
+
+    w, decay = shared(), hr.regularizer.L2Decay
+    shared(trainable=False, learning_rate=2, regularizer=decay(0.1))
+    shared(), shared(learning_rate=2.0, regularizer=decay(0.1))
+    assert (w.trainable, w.learning_rate, w.regularizer) == (False, 2, decay(0.1))
+    for settings in ({"learning_rate": 3}, {"regularizer": decay(0.2)}):
+        with pytest.raises(hr.ProgramError, match=r"parameter\(w\): .* cannot also have"):
+            shared(**settings)
+
+
+@pytest.mark.parametrize("mistake", [initializer.Constant, initializer.Xavier, 0.5, np.ones(2)])
+def test_an_initializer_that_would_give_no_value_is_refused_at_once(mistake):
+    with pytest.raises(TypeError, match=r"gives 'w' no value; .* initializer.Constant\(0.5\)"):
+        L.create_parameter([2], "float32", attr=hr.ParamAttr("w", mistake))
+    assert not hr.default_startup_program().global_block().vars

@@ -73,9 +73,10 @@ def test_a_gpu_without_cupy_is_an_error_that_names_the_fix(monkeypatch):
         choose_place(None)
 
 
-def test_a_cupy_that_cannot_work_is_reported_before_any_program_runs(machine, monkeypatch):
+@pytest.mark.parametrize("kind", [RuntimeError, type("CompileException", (Exception,), {})])
+def test_a_cupy_that_cannot_work_is_reported_before_any_program_runs(kind, machine, monkeypatch):
     def no_compiler(*_):
-        raise RuntimeError("libnvrtc.so.12:\n  no such file")
+        raise kind("libnvrtc.so.12:\n  no such file")
 
     monkeypatch.setattr(sys.modules["cupy"].RawKernel, "__call__", no_compiler)
     with pytest.raises(hr.DeviceError, match=r"\(libnvrtc.so.12: no such file\); pip install"):

@@ -40,7 +40,7 @@ class Gpu:
                 # CuPy loads CUDA's libraries on first use, so a missing one would show much later.
                 self.compile(_PROBE, "probe")((1,), (1,), ())
                 self._blas = self._cupy.cuda.cublas
-        except (ImportError, OSError, RuntimeError) as error:
+        except Exception as error:  # CuPy's CompileException has no narrower base.
             cause = " ".join(str(error).split())
             raise DeviceError(
                 f'CuPy cannot use cuda:{index} ({cause}); pip install "headrace[gpu]" brings all '

@@ -74,3 +74,10 @@ def test_a_cache_that_others_can_write_to_is_refused(tmp_path, monkeypatch):
     cache_folder().chmod(0o777)
     with pytest.raises(PermissionError, match="other users can write to it"):
         cache_folder()
+
+
+def test_a_cache_that_cannot_be_made_names_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.raises(PermissionError, match=r"cannot make the kernel cache .* HEADRACE_CACHE"):
+        cache_folder()

@@ -210,3 +210,14 @@ def test_a_model_in_format_1_still_scores_even_with_windows_line_ends(tmp_path):
     manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
     expected = (X @ [[0, 1, 2], [3, 4, 5]] + [0, 1, 2]) * 0.5 @ [[0], [1], [2]]
     np.testing.assert_array_equal(hr.load(folder).predict({"x": X}), expected)
+
+
+def test_saving_again_keeps_a_private_file_private_and_replaces_no_pipe(tmp_path):
+    parameters = Model().parameters
+    (tmp_path / "private").touch(0o600)
+    parameters.save(tmp_path / "private")
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(hr.ProgramError, match="pipe: it is not a regular file"):
+        parameters.save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()

@@ -256,3 +256,13 @@ def test_three_servers_end_with_the_rows_and_state_of_one_process(rule, interpre
         assert found[name].keys() == expected[name].keys()
         for key, row in expected[name].items():
             assert_allclose(np.float64(found[name][key]), row, 1e-4, 1e-7)
+
+
+def test_the_later_form_of_embedding_takes_a_tables_limits():
+    assert hr.embedding(hr.layers.data("ids", [1], dtype="int64"), [None, 2], max_rows=9).shape == (
+        -1,
+        1,
+        2,
+    )
+    [creation] = hr.default_startup_program().global_block().ops
+    assert creation.attr("max_rows") == 9

@@ -130,13 +130,20 @@ def test_an_export_scores_known_and_unknown_ids_as_the_trainer_does(
             loaded.parameters["free"][1] = 0
 
 
-def test_an_empty_table_can_be_saved_and_exported(tmp_path):
+@pytest.mark.parametrize("in_files", [False, True])
+def test_an_empty_table_can_be_saved_and_exported(in_files, tmp_path, monkeypatch):
+    if in_files:  # As beside a large one.
+        monkeypatch.setattr(model, "MOST_TABLE_BYTES", -1)
     trainer, _, score = start()
     trainer.export(tmp_path / "model", score)
     trainer.parameters.save(tmp_path / "file")
     assert trainer.parameters.load(tmp_path / "file") == list(trainer.parameters)
     assert hr.io.read_weights(tmp_path / "model")["free"].shape == (0, 4)
-    assert hr.load(tmp_path / "model").predict([([1], [2, 3])]).tolist() == [[0]]
+    loaded = hr.load(tmp_path / "model")
+    assert loaded.predict([([1], [2, 3])]).tolist() == [[0]]
+    litter = [np.ones(5 * 4, "float32") for _ in range(8)]
+    del litter  # NumPy hands this memory out next.
+    assert not loaded.parameters["free"][np.arange(5)].any()
 
 
 @pytest.mark.parametrize("name", ["model", "weights.safetensors"])
