@@ -218,6 +218,7 @@ class Record(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     CHECKSUMS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    STALENESS_FIELD_NUMBER: builtins.int
     finished: builtins.bool
     note: builtins.str
     """JSON: its result, or what it needs in order to go on."""
@@ -243,6 +244,8 @@ class Record(google.protobuf.message.Message):
         then 0, and the lists have an entry for each call, of which this says whose it was.
         """
 
+    @property
+    def staleness(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -258,9 +261,10 @@ class Record(google.protobuf.message.Message):
         samples: collections.abc.Iterable[builtins.int] | None = ...,
         checksums: collections.abc.Iterable[builtins.int] | None = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        staleness: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "tally", b"tally"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "changed_weights", b"changed_weights", "checksums", b"checksums", "finished", b"finished", "losses", b"losses", "note", b"note", "ranks", b"ranks", "samples", b"samples", "step", b"step", "steps", b"steps", "tally", b"tally", "trainers", b"trainers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "changed_weights", b"changed_weights", "checksums", b"checksums", "finished", b"finished", "losses", b"losses", "note", b"note", "ranks", b"ranks", "samples", b"samples", "staleness", b"staleness", "step", b"step", "steps", b"steps", "tally", b"tally", "trainers", b"trainers"]) -> None: ...
 
 global___Record = Record
 

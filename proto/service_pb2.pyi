@@ -403,14 +403,14 @@ class Reply(google.protobuf.message.Message):
 
     TALLY_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
-    NOTED_AT_FIELD_NUMBER: builtins.int
+    AS_OF_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     BATCH_FIELD_NUMBER: builtins.int
     UNDER_WAY_FIELD_NUMBER: builtins.int
     waited: builtins.float
     """The seconds from this trainer's arrival in a round until its end."""
-    noted_at: builtins.int
-    """To a note: the step at which it was made."""
+    as_of: builtins.int
+    """To a note or a turn: the step at which it was made."""
     ticket: builtins.int
     """To a turn: 0 if every batch has been applied,"""
     batch: builtins.int
@@ -424,12 +424,12 @@ class Reply(google.protobuf.message.Message):
         *,
         tally: headrace.proto.journal_pb2.Tally | None = ...,
         waited: builtins.float = ...,
-        noted_at: builtins.int = ...,
+        as_of: builtins.int = ...,
         ticket: builtins.int = ...,
         batch: builtins.int = ...,
         under_way: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tally", b"tally"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "noted_at", b"noted_at", "tally", b"tally", "ticket", b"ticket", "under_way", b"under_way", "waited", b"waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_of", b"as_of", "batch", b"batch", "tally", b"tally", "ticket", b"ticket", "under_way", b"under_way", "waited", b"waited"]) -> None: ...
 
 global___Reply = Reply

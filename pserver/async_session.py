@@ -75,11 +75,12 @@ class AsyncSession(Session):
                 if batches := header.turn.batches:
                     tally = journal.tally_of(header.turn.call)
                     if tally.steps >= batches and not self._stepping:
-                        return Reply()
+                        return Reply(as_of=self.shard.step)
                     batch = dealer.free_batch(unapplied(tally, batches))
                 has_work = batch is not None or not batches
                 if has_work and dealer.has_room and not dealer.has_turn(trainer):
-                    return Reply(ticket=dealer.begin(trainer, batch), batch=batch or 0)
+                    ticket = dealer.begin(trainer, batch)
+                    return Reply(ticket=ticket, batch=batch or 0, as_of=self.shard.step)
                 self._changed.wait()
 
     def give_back(self, trainer: int) -> None:

@@ -66,7 +66,7 @@ class Stream:
                 self._waited += perf_counter() - self._heard
             case "note":
                 session.arrive(message)
-                yield from self._reply(reply=Reply(noted_at=session.noted_at))
+                yield from self._reply(reply=Reply(as_of=session.noted_at))
             case "turn":
                 yield from self._reply(reply=session.turn(header))
             case "give_back":

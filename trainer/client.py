@@ -70,10 +70,10 @@ class Client:
         with self._talking("turn"):
             request = pb.Frame(turn=pb.Turn(call=self.call, batches=batches))
             self._connections[0].send(self.step, request)
-            header = self._reply(0).header
-        self.step, self._ticket = header.step, header.reply.ticket
+            reply = self._reply(0).header.reply
+        self.step, self._ticket = reply.as_of, reply.ticket
         self.forget()
-        return header.reply.batch if self._ticket else None
+        return reply.batch if self._ticket else None
 
     def forget(self) -> None:
         """Other trainers may have changed the parameters."""
@@ -148,7 +148,7 @@ class Client:
         with self._talking("note"):
             request = pb.Frame(note=pb.Note(call=self.call, json=json, finished=finished))
             self._connections[0].send(self.step, request)
-            self.step = self._reply(0).header.reply.noted_at
+            self.step = self._reply(0).header.reply.as_of
 
     def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         """Trainer 0's values win."""

@@ -129,7 +129,7 @@ class Replay:
             self._check_share(record.samples[mine], record.checksums[mine], share)
             losses = losses[self._group.rank :][:1]
         if index + 1 < record.steps:
-            self.step, self.skipped = self.step + 1, record.tally.skipped
+            self.step, self.skipped = record.step - record.steps + index + 1, record.tally.skipped
             self.move_on()
         else:
             self.pass_over(record)
@@ -140,7 +140,7 @@ class Replay:
         entry = self._turns_ahead.popleft()
         if record.trainers == self._group.size:
             self._check_share(record.samples[entry], record.checksums[entry], share)
-        self.step = record.step - len(record.ranks) + entry + 1
+        self.step = record.step - len(record.ranks) + entry - record.staleness[entry] + 1
         self.move_on(is_turn=True)
         if not self._turns_ahead:
             self._drop(record)
@@ -165,9 +165,12 @@ class Replay:
         self._warn_once("data", "the script's batches differ from run to run; give them a seed")
 
     def _drop(self, record: Record) -> None:
+        """In async mode a trainer sees the global step only as of its own last turn."""
         self._ahead.popleft()
         self._changes_ahead -= record.changed_weights
-        self.step, self.skipped = record.step, record.tally.skipped
+        self.skipped = record.tally.skipped
+        if not (record.ranks and self._group.is_async and record.trainers == self._group.size):
+            self.step = record.step
         self._reach_next_record()
 
     def _reach_next_record(self) -> None:

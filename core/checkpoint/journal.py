@@ -71,6 +71,7 @@ class Journal:
         if batch is None:
             [(trainer, share)], record = shares.items(), self._run_of_turns(call, trainers)
             record.ranks.append(trainer)
+            record.staleness.append(staleness)
             _list(record, share)
         else:
             record = self._record(call)

@@ -90,6 +90,25 @@ def test_a_step_loop_that_starts_again_repeats_nothing(tmp_path, victim):
     assert ("while the others go on" in job.stderr) == (victim == "trainer")
 
 
+@long
+def test_a_step_loop_that_starts_again_sees_the_global_steps_that_it_saw(tmp_path):
+    script = """
+        from support import counting
+        from support.jobs import report
+
+        with counting.trainer(200) as trainer:
+            seen = []
+            while trainer.global_step < 150:
+                trainer.step(counting.feed(trainer.global_step))
+                seen.append(trainer.global_step)
+            trainer.evaluate(counting.samples(2))
+        report((seen, counting.counts(trainer)))
+    """
+    options = {"trainers": 2, "job_dir": tmp_path / "job", "options": ASYNC}
+    first, again = (run(tmp_path, script, **options).results() for _ in range(2))
+    assert again == first
+
+
 FITS = """
     import os, sys, time
     from headrace.trainer.calls import Calls
