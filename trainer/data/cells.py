@@ -1,7 +1,7 @@
 """Cells as text and as numbers, so that a value means the same in every format."""
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -33,6 +33,11 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def listed(names: Iterable[str]) -> list[str]:
+    """One name serves for a list of them."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def place_of(name: str, names: Sequence[str]) -> int | None:

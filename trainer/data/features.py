@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.core.backends.base import HostArray
-from headrace.trainer.data.cells import Cells, Column, is_list
+from headrace.trainer.data.cells import Cells, Column, is_list, listed
 from headrace.trainer.data.errors import DataError
 from headrace.trainer.data.fields import Bins, Field, IdList, Ids, Numbers, Tokens
 from headrace.trainer.data.reports import quantiles, scan, standardized
@@ -33,9 +33,9 @@ def features(
     They are `numbers` and `bins` for numbers, `ids` for categories, and `sequence_0` and so on for
     each list or running text. A field that would have no column is left out.
     """
-    stated = {table.column(name): ["numbers"] for name in numeric}
-    stated |= {table.column(name): ["ids"] for name in categorical}
-    stated |= {table.column(name): [] for name in ignore}
+    stated = {table.column(name): ["numbers"] for name in listed(numeric)}
+    stated |= {table.column(name): ["ids"] for name in listed(categorical)}
+    stated |= {table.column(name): [] for name in listed(ignore)}
     guessed = _guesses(table, [name for name in table.columns if name not in stated])
     columns, sequences = defaultdict[str, list[str]](list), []
     for name in table.columns:

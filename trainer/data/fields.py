@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Literal
@@ -27,6 +27,7 @@ from headrace.trainer.data.cells import (
     folded,
     is_ascii,
     is_list,
+    listed,
     parse_numbers,
     tidy,
 )
@@ -47,7 +48,10 @@ class Field(ABC):
     is_sequence = False
 
     def __post_init__(self) -> None:
-        names = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
+        for option, value in vars(self).items():
+            if isinstance(value, set | frozenset):  # Each process would number it its own way.
+                raise TypeError(f"{option} must be in a fixed order, which a set has not; sort it")
+        names = tuple(listed(self.columns))
         object.__setattr__(self, "columns", names)
         if not names or not all(isinstance(name, str) for name in names):
             raise ValueError(f"{type(self).__name__} takes the names of columns, not {names!r}")
@@ -77,6 +81,11 @@ class Label(Field):
     classes: Sequence[object] | int | None = None
 
     is_target = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.classes, str):
+            raise TypeError(f"classes is a list of them, or their number, not {self.classes!r}")
 
     def convert(self, cells: Cells) -> LoDTensor:
         if self.classes is None:
@@ -142,6 +151,15 @@ class Numbers(Field):
     missing: float = 0.0
 
     takes_many = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("mean", "deviation"):
+            values = np.asarray(getattr(self, option), float)
+            if values.shape not in ((), (1,), (len(self.columns),)):
+                raise ValueError(f"{option} is one number, or one for each of {self.columns}")
+            if not np.isfinite(values).all() or (option == "deviation" and (values <= 0).any()):
+                raise ValueError(f"{option} cannot be {values}; `standardized` finds it")
 
     def convert(self, cells: Cells) -> LoDTensor:
         values = (self.unscaled(cells) - self.mean) / self.deviation
@@ -226,6 +244,15 @@ class Bins(_Hashed):
 
     takes_many = can_refuse = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rising = (np.ndim(x) == 1 and (np.diff([-np.inf, *x]) >= 0).all() for x in self.edges)
+        if len(self.edges) != len(self.columns) or not all(rising):
+            raise ValueError(
+                f"edges is a list of rising numbers for each of {self.columns}, "
+                f"not {self.edges!r:.200}"
+            )
+
     def convert(self, cells: Cells) -> LoDTensor:
         columns = zip(cells.numbers(self.columns), self.edges, self._ids, strict=True)
         found = [ids[np.searchsorted([*edges, np.inf], x)] for x, edges, ids in columns]
@@ -276,6 +303,8 @@ class Tokens(_Hashed):
         super().__post_init__()
         if self.split not in ("words", "spaces"):
             raise ValueError(f"split must be 'words' or 'spaces', not {self.split!r}")
+        if isinstance(self.vocabulary, str | Mapping):
+            raise TypeError("a vocabulary is a list of tokens, each at the place that is its id")
         for token in (self.start, self.end):
             if token and self.vocabulary is not None and token not in self.vocabulary:
                 raise ValueError(f"the vocabulary lacks {token!r}")

@@ -92,20 +92,28 @@ def _scan(text: Array, separator: int, tabs: int, final: int, longest: int, foun
 @host_kernel
 def _hash(text: Array, offsets: Array, seeds: Array, ids: Array) -> None:
     """FNV-1a, then MurmurHash3's finaliser. Exported models rely on it never changing."""
-    minus, point, zero, nine = 45, 46, 48, 57
+    comma, minus, point, zero, nine = 44, 45, 46, 48, 57
     run = len(ids) // len(seeds)
     for space in range(len(seeds)):
         for cell in range(space * run, (space + 1) * run):
             start, end = int64(offsets[cell]), int64(offsets[cell + 1])
-            # A column of integers that has gaps is often saved as floats, so 7.0 is 7.
-            if end - start > 2 and text[end - 1] == zero and text[end - 2] == point:
-                k = start + (text[start] == minus)
-                while zero <= text[k] <= nine:
-                    k += 1
-                end = k if k == end - 2 else end
+            # Integers are often saved as floats or with their thousands marked: 1,250.00 is 1250.
+            stop = end - 1
+            while stop > start and text[stop] == zero:
+                stop -= 1
+            stop = stop if start < stop < end - 1 and text[stop] == point else end
+            grouped = stop - start > 4 and text[stop - 4] == comma
+            is_whole = grouped or stop < end
+            if is_whole:
+                first = start + (text[start] == minus)
+                is_whole = first < stop and (not grouped or zero < text[first] <= nine)
+                for k in range(first, stop):
+                    marked = grouped and (stop - k) % 4 == 0
+                    is_whole &= text[k] == comma if marked else zero <= text[k] <= nine
             value = uint64(seeds[space])
-            for k in range(start, end):
-                value = (value ^ uint64(text[uint64(k)])) * uint64(0x100000001B3)
+            for k in range(start, stop if is_whole else end):
+                if not (is_whole and text[uint64(k)] == comma):
+                    value = (value ^ uint64(text[uint64(k)])) * uint64(0x100000001B3)
             value = (value ^ (value >> uint64(33))) * uint64(0xFF51AFD7ED558CCD)
             value = (value ^ (value >> uint64(33))) * uint64(0xC4CEB9FE1A85EC53)
             ids[cell] = int64((value ^ (value >> uint64(33))) >> uint64(1))

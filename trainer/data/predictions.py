@@ -1,7 +1,6 @@
 """Writing predictions to Parquet, beside chosen columns of the rows that they are for."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.core.saving.saved import replacing
 from headrace.core.tensors import LoDTensor
-from headrace.trainer.data.cells import Column, Records
+from headrace.trainer.data.cells import Column, Records, listed
 from headrace.trainer.data.errors import DataError
 from headrace.trainer.data.passes import Pass
 from headrace.trainer.data.reports import rows_at
@@ -28,28 +28,23 @@ def write_parquet(
     batches: Iterator[Mapping[str, LoDTensor]],
 ) -> None:
     """`batches` follow the table's order. The file appears only when it is whole."""
-    path, keep = Path(path).expanduser(), [keep] if isinstance(keep, str) else keep
+    path, keep = Path(path).expanduser(), listed(keep)
     if path.exists() and any(file.path and path.samefile(file.path) for file in table.files):
         raise DataError(f"{path} is being read, so the predictions cannot replace it")
     if Path(path.name.lower().removesuffix(".gz")).suffix in _OTHER_FORMATS:
         raise DataError(f"predictions are written as Parquet, so {path.name} should be *.parquet")
     inputs, done, writer = Pass(table, keep), 0, None
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-        with ExitStack() as stack:
-            for outputs in _groups(batches, max(16 * inputs.piece_rows, 1)):
-                if clash := set(keep).intersection(outputs.column_names):
-                    raise DataError(f"{min(clash)!r} names both an output and a kept column")
-                kept = rows_at(inputs, np.arange(done, done + len(outputs))) if keep else outputs
-                names, done = [*keep, *outputs.column_names], done + len(outputs)
-                group = pa.table([*kept.columns[: len(keep)], *outputs.columns], names)
-                writer = writer or stack.enter_context(
-                    pq.ParquetWriter(Path(folder, "draft"), group.schema)
-                )
-                writer.write_table(group.cast(writer.schema))
+    with replacing(path) as file, ExitStack() as stack:
+        for outputs in _groups(batches, max(16 * inputs.piece_rows, 1)):
+            if clash := set(keep).intersection(outputs.column_names):
+                raise DataError(f"{min(clash)!r} names both an output and a kept column")
+            kept = rows_at(inputs, np.arange(done, done + len(outputs))) if keep else outputs
+            names, done = [*keep, *outputs.column_names], done + len(outputs)
+            group = pa.table([*kept.columns[: len(keep)], *outputs.columns], names)
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, group.schema))
+            writer.write_table(group.cast(writer.schema))
         if done != len(table):
             raise DataError(f"there are {done:,} predictions for {len(table):,} rows")
-        Path(folder, "draft").replace(path)
 
 
 def _groups(batches: Iterator[Mapping[str, LoDTensor]], most_rows: int) -> Iterator[Records]:

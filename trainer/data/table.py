@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from headrace.core.backends.base import HostArray
 from headrace.core.primitives.indices import Index, lengths, offsets_of
-from headrace.trainer.data.cells import Records, place_of
+from headrace.trainer.data.cells import Records, listed, place_of
 from headrace.trainer.data.errors import DataError
 from headrace.trainer.data.files import File, InMemory, Options, open_file
 from headrace.trainer.data.layouts import Layout
@@ -49,9 +49,7 @@ def read(
         raise ValueError(f"skip_bad_rows is the most rows to skip, not {skip_bad_rows!r}")
     if encoding and codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
         encoding = None
-    if isinstance(names, str):
-        names = [names]
-    options = Options(None if names is None else tuple(names), separator, decimal, encoding)
+    options = Options(None if names is None else tuple(listed(names)), separator, decimal, encoding)
     given = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(each, str | os.PathLike) for each in given):
         return Table([InMemory(_arrow_table(source))], "the table", options, skip_bad_rows)
@@ -149,7 +147,7 @@ class Table:
 
 def _places(columns: Collection[str], file: File) -> dict[str, int]:
     places, names = {}, file.layout.names
-    for column in columns:
+    for column in listed(columns):
         try:
             place = place_of(column, names)
         except DataError as error:

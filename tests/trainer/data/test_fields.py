@@ -153,3 +153,36 @@ def test_a_mapping_survives_json(tmp_path):
     [before], [after] = bind(dataset).epoch(5), bind(restored).epoch(5)
     assert all(rows(before.feed[name]) == rows(after.feed[name]) for name in fields)
     assert bind(dataset).identity() == bind(restored).identity()
+
+
+def test_a_whole_number_is_one_id_however_it_is_formatted():
+    same = {"85,210": "85210", "-1,234,000.00": "-1234000", "7.000": "7", "100.0": "100"}
+    other = ["1,23", "1234,567", "0,123", ",123", "a,123", "1,2,345", "-.0", "7.", "7.50", "000"]
+    found = values({"a": [*same, *other]}, data.Ids("a"))
+    assert found == [[plain_hash("a", text)] for text in (*same.values(), *other)]
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: data.Numbers({"a", "b"}), "columns must be in a fixed order"),
+        (lambda: data.Label("a", {"x", "y"}), "classes must be in a fixed order"),
+        (lambda: data.Tokens("a", {"x", "y"}), "vocabulary must be in a fixed order"),
+        (lambda: data.Tokens("a", {"x": 7, "y": 3}), "the place that is its id"),
+        (lambda: data.Label("a", "xy"), "a list of them"),
+        (lambda: data.Numbers("a", deviation=0), "deviation cannot be 0"),
+        (lambda: data.Numbers("a", mean=math.nan), "mean cannot be nan"),
+        (lambda: data.Numbers("a", mean=[1, 2]), "one for each of"),
+        (lambda: data.Bins("a", [[2, 1]]), "rising numbers for each"),
+        (lambda: data.Bins("a", [1, 2]), "rising numbers for each"),
+    ],
+)
+def test_settings_that_would_give_wrong_values_are_refused(make, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        make()
+
+
+def test_one_name_serves_for_a_list_of_columns():
+    table = data.read({"label": [0, 1], "price": [1.5, 2.5]})
+    assert data.features(table, ignore="label", numeric="price")["numbers"].columns == ("price",)
+    assert data.load(table, "price").to_pydict() == {"price": [1.5, 2.5]}
