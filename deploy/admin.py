@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, update_wrapper
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from headrace.core.backends.base import HostArray
 from headrace.core.credentials import Credentials
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import JobFolder, own_credentials
+from headrace.core.notices import say
 
 if TYPE_CHECKING:
     from headrace.core.rpc import Stub
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 AnyPath = str | os.PathLike[str]
 PATIENCE_SECONDS = 4
 MOST_ROWS = 1_000_000
+_RETRY_SECONDS = 0.2
+RESTART_SECONDS = 60  # A launcher that was killed still seems to be running, so waits must end.
 
 
 class Admin:
@@ -78,10 +83,26 @@ class Admin:
         """False once the launcher has ended. Until then a silent job is starting, or restarting."""
         return not self._folder or self._folder.is_supervised
 
+    def wait_for_server(self) -> None:
+        """Give the job in `job_dir` up to a minute to start or restart."""
+        deadline = time.monotonic() + RESTART_SECONDS
+        for attempt in count():
+            if self._endpoint or not (self._folder and self._folder.is_supervised):
+                return
+            if time.monotonic() > deadline:
+                return
+            with suppress(PeerLost), self._connected():
+                return
+            if not attempt:
+                say(f"waiting for the job in {self._folder.path}, which is starting or restarting")
+            time.sleep(_RETRY_SECONDS)
+
     def _ask(self, query: Query, /, *args: Any, **options: Any) -> Any:
         from headrace.pserver.queries import from_value
 
         fields = query.signature.bind(*args, **options).arguments
+        if query.is_order:
+            self.wait_for_server()
         with self._connected() as stub:
             timeout = None if query.slow else PATIENCE_SECONDS
             return from_value(stub.call(query.method, timeout, **fields))

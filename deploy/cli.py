@@ -21,6 +21,7 @@ from headrace.core.job import (
     STALENESS_PER_TRAINER,
     JobFolder,
 )
+from headrace.core.notices import say
 from headrace.deploy import deploy_commands
 from headrace.deploy.admin_cli import AsJson, JobDir, admin
 from headrace.deploy.settings import JOIN_SECONDS, MAX_RESTARTS, Settings
@@ -45,6 +46,7 @@ def _option(panel: str, help: str, **limits: Any) -> Any:
 
 _recovery, _hosts = partial(_option, "Recovery"), partial(_option, "Several hosts")
 _watching = partial(_option, "Watching")
+_LAUNCHERS_OWN = ("--trainers", "--pservers", "--nnodes")  # Scripts have no use for these.
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -133,6 +135,8 @@ def launch(
         raise typer.BadParameter("several hosts need --master, and a --job-dir that all share")
     if not (trainers or pservers) or (nnodes == 1 and not (trainers and pservers)):
         raise typer.BadParameter("--trainers or --pservers can be 0 only on one of several hosts")
+    if late := [x for x in args or () if x.partition("=")[0] in _LAUNCHERS_OWN]:
+        say(f"WARNING: {late[0]} goes to the script; put the launcher's options before its name")
     settings = Settings(
         script=[str(script), *(args or ())],
         folder=JobFolder((job_dir or launcher.fresh_folder()).resolve()),

@@ -148,7 +148,10 @@ class Supervisor:
         folder.forget_servers()
         folder.write_control(control)
         if not failed:
-            say(f"starting {trainers} trainers and {pservers} servers in {folder.path}")
+            say(
+                f"starting {trainers} trainer{'s' * (trainers != 1)} and "
+                f"{pservers} server{'s' * (pservers != 1)} in {folder.path}"
+            )
         for reminder in reminders(read_orders(folder)):
             say(reminder)
         return control

@@ -120,6 +120,8 @@ def stacks(answer: list[Answer]) -> str:
 
 
 def stopped(answer: Answer) -> str:
+    if not answer["step"] and answer["checkpoint_step"] is None:
+        return "stopping before training has begun or resumed; any earlier checkpoints stay"
     saved = "nothing" if answer["checkpoint_step"] is None else f"step {answer['checkpoint_step']}"
     return f"stopping at step {answer['step']}; {saved} is saved"
 

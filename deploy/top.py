@@ -11,10 +11,9 @@ from rich.text import Text
 
 from headrace.core.errors import PeerLost
 from headrace.deploy import tables
-from headrace.deploy.admin import Admin
+from headrace.deploy.admin import RESTART_SECONDS, Admin
 
 _REDRAW_SECONDS = 1.0
-_RESTART_SECONDS = 60  # How long it waits for a job that has gone silent.
 _HEIGHT, _MARGIN = 10, 11
 _BRAILLE = 0x2800
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot of one character.
@@ -22,6 +21,8 @@ _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The bit of each dot o
 
 def watch(job: Admin, once: bool) -> None:
     console = Console()
+    if not once:
+        job.wait_for_server()
     view = _look(job, console.width)
     if once or not console.is_terminal:
         print(view)
@@ -34,7 +35,7 @@ def watch(job: Admin, once: bool) -> None:
                 view = _look(job, console.width)
                 heard, news = time.monotonic(), ""
             except PeerLost as silence:
-                if time.monotonic() - heard > (_RESTART_SECONDS if job.may_be_running() else 0):
+                if time.monotonic() - heard > (RESTART_SECONDS if job.may_be_running() else 0):
                     return
                 news = f"\n{silence}"
             live.update(_line_by_line(view + news))

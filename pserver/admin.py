@@ -124,7 +124,7 @@ def stacks(server: "Server") -> list[Answer]:
     return server.monitor.stacks(_coordinator(server).folder)
 
 
-@query(slow=True)
+@query(is_order=True)
 def checkpoint(server: "Server") -> Answer:
     """Save now. It answers once the checkpoint is whole."""
     coordinator, model = _coordinator(server), _model(server)
@@ -136,19 +136,19 @@ def checkpoint(server: "Server") -> Answer:
     return {"step": model.keeper.saved_step, "path": str(saved[-1])}
 
 
-@query(slow=True)
+@query(is_order=True)
 def pause(server: "Server") -> Answer:
     """Take no more steps until `resume`, not even after a restart."""
     return {"step": _coordinator(server).set_paused(True)}
 
 
-@query(slow=True)
+@query(is_order=True)
 def resume(server: "Server") -> Answer:
     """Go on after `pause`."""
     return {"step": _coordinator(server).set_paused(False)}
 
 
-@query(slow=True)
+@query(is_order=True)
 def set_lr(server: "Server", rate: Annotated[float, "0 stops the weights."]) -> Answer:
     """Use this learning rate in place of the script's, on every shard from the same step."""
     if not 0 <= rate < math.inf:
@@ -156,13 +156,13 @@ def set_lr(server: "Server", rate: Annotated[float, "0 stops the weights."]) -> 
     return {"step": _coordinator(server).set_rate(_model(server), rate), "learning_rate": rate}
 
 
-@query(slow=True)
+@query(is_order=True)
 def reset_lr(server: "Server") -> Answer:
     """Go back to the script's learning rate, or to where its schedule has come to."""
     return {"step": _coordinator(server).set_rate(_model(server), None)}
 
 
-@query(slow=True)
+@query(is_order=True)
 def stop(server: "Server") -> Answer:
     """Save, and end the job with exit code 0. Launching it again goes on from there."""
     step, model = _coordinator(server).stop(), server.current_model()

@@ -32,6 +32,7 @@ class Query:
     function: Callable[..., Any]
     slow: bool  # It may take as long as a checkpoint does, so it has no deadline.
     streams: Descriptor | None  # The messages that it yields, if it does not return JSON.
+    is_order: bool  # Its caller waits for a job that is starting or restarting.
 
     @property
     def method(self) -> str:
@@ -55,9 +56,11 @@ class Query:
 QUERIES: dict[str, Query] = {}
 
 
-def query(slow: bool = False, streams: Descriptor | None = None) -> Callable[[Function], Function]:
+def query(
+    slow: bool = False, streams: Descriptor | None = None, is_order: bool = False
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        QUERIES[function.__name__] = Query(function, slow, streams)
+        QUERIES[function.__name__] = Query(function, slow or is_order, streams, is_order)
         return function
 
     return register

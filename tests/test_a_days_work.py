@@ -100,7 +100,10 @@ def test_from_files_through_a_crash_and_a_new_feature_to_predictions(tmp_path, d
         until(lambda: job.step() == 2 * EPOCH)
         assert [x["name"] for x in job.admin("params")][:2] == ["shops", "dishes"]
         assert job.admin("checkpoint")["step"] == 2 * EPOCH
+        hr.Admin(job.job_dir).pause()
         job.process("pserver", 0).kill()
+        until(lambda: "restart 1" in job.stderr)
+        hr.Admin(job.job_dir).resume()  # An order waits for the restart.
         job.resume("midday")
         assert [steps for steps, *_ in job.wait().results()] == [3 * EPOCH] * 2
     assert f"resuming at step {2 * EPOCH}" in job.stderr
@@ -172,6 +175,7 @@ def test_each_mistake_is_told_its_cause(tmp_path, days, monkeypatch):
     told(r"feed\(km\): it is float32, but its field, Ids, gives ids", fit, km=data.Ids("km"))
     told("lod_level=1, but its field, Ids, gives no sequences", fit, basket=data.Ids("basket"))
     told("lod_level=0, but its field, IdList, gives sequences", fit, shop=data.IdList("Shop"))
+    told("validation is samples", trainer.fit, data.Dataset(train, fields), validation=0.1)
     told("must be a number, not '1e-3'", hr.optimizer.Adam, "1e-3")
     told("did you mean relu", layers.fc, eta, 1, act="ReLU")
     told(r"call new_program\(\) first", layers.data, "km", [2])
@@ -182,9 +186,30 @@ def test_each_mistake_is_told_its_cause(tmp_path, days, monkeypatch):
     told("metrics are a dict", trainer.evaluate, train, {"rmse": hr.metrics.RMSE})
     told("make a new Trainer", trainer.predict, train, layers.fc(eta, 1))
     told("cannot be named 'km'", trainer.export, "model", {"km": eta})
+    told("must be text, not ''", trainer.export, "model", {"": eta})
     told(r"should be \*\.parquet", trainer.predict, train, eta, to="eta.csv")
     row = {"Shop": "Café 1", "basket": "d1,d22", "km": "2.5000"}  # Each has six characters.
     told(r"give one row as \[row\]", trainer.predict, row, eta)
     assert trainer.predict([row], {"eta": eta}) == trainer.predict([row], eta)
     trainer.close()
     told(r"checkpoints are for Trainer\(init_from=\)", hr.load, "job")
+
+    exec(MODEL.replace("[None, 4]", "[100, 4]"), names)
+    trainer = hr.Trainer(names["loss"], hr.optimizer.Adam(0.03))
+    told("give the field buckets=", fit)
+    exec(f"\n{MODEL}", names)  # As if the cell had been edited.
+    told("built again needs a new Trainer", trainer.predict, train, names["eta"])
+
+
+def test_a_loss_that_is_no_number_is_pointed_out(capsys):
+    x, label = layers.data("x", [1]), layers.data("label", [1], dtype="int64")
+    loss = layers.mean(layers.cross_entropy(layers.fc(x, 2), label))  # It lacks the softmax.
+    hr.Trainer(loss, hr.optimizer.SGD(0.1)).fit([([1.0], 0), ([-1.0], 0)])
+    assert "cross_entropy is given logits" in capsys.readouterr().err
+
+
+def test_launcher_options_after_the_script_are_pointed_out(tmp_path):
+    job = run(tmp_path, "import sys; print(sys.argv[1:])", "--pservers=2", trainers=1)
+    assert job.stdout == "['--pservers=2']\n"
+    assert "--pservers=2 goes to the script" in job.stderr
+    assert "starting 1 trainer and 1 server in" in job.stderr

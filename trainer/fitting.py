@@ -84,6 +84,11 @@ class Fit:
             loss = self._mean_loss(exact=True)
             if end > done:
                 shown.finish(min(end * self.batch_size, size), loss)
+            if not math.isfinite(loss) and self.group.tally(True).samples and self.peers.rank == 0:
+                say(
+                    f"WARNING: the loss is {loss}, though its gradients are finite; look for the "
+                    "log of a number that is not positive, as when cross_entropy is given logits"
+                )
             done = end
             state.epoch, state.batches = (epoch + 1, 0) if end == total else (epoch, end)
             state.history.append({"epoch": epoch, "step": self.calls.step, "loss": loss})

@@ -17,7 +17,11 @@ from headrace.proto.journal_pb2 import Call, Record, Share
 from headrace.trainer.group import Group
 from headrace.trainer.seen import MOST_BYTES, Seen
 
-_MEANINGS = {"samples": "the number of samples", "data": "the data set's checksum"}
+_MEANINGS = {
+    "samples": "the number of samples",
+    "data": "the data set's checksum",
+    "fields": "the checksum of its fields",
+}
 
 
 class Replay:

@@ -169,6 +169,8 @@ class Trainer:
 
         goals: dict[str, Goal | None] = {"loss": "min"}
         validate: Callable[[], dict[str, float]] = dict
+        if isinstance(validation, float):
+            raise TypeError("validation is samples, not a share; hold some back, as split does")
         if validation is not None:
             chosen = self._metrics(metrics)
             identity, validate = self._evaluation(

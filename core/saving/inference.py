@@ -34,7 +34,10 @@ def names_in(program: Program, variables: Outputs) -> list[str]:
             raise TypeError(f"give Variables or their names, not {type(x).__name__}")
         found = block.find_var(x if isinstance(x, str) else x.name)
         if found is None or (isinstance(x, Variable) and x.origin != found.origin):
-            raise ProgramError(f"{x!r} is no variable of this model, outside its loops")
+            raise ProgramError(
+                f"{x!r} is no variable of this model, outside its loops; a model that has been "
+                "built again needs a new Trainer"
+            )
         if found.type is not VarType.LOD_TENSOR:
             raise ProgramError(f"{found!r} is not a tensor")
     return [x if isinstance(x, str) else x.name for x in listed]
@@ -74,6 +77,8 @@ def for_inference(
 
 def _also_named(program: Program, name: str, new: str) -> str:
     block = program.global_block()
+    if not (isinstance(new, str) and new):
+        raise ProgramError(f"the name of an output must be text, not {new!r}")
     if new != name:
         if block.has_var(new):
             raise ProgramError(f"an output cannot be named {new!r}, which the model already uses")

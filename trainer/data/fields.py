@@ -212,6 +212,16 @@ class _Hashed(Field):
                 f"it is {layer.dtype}, but its field, {type(self).__name__}, gives ids; declare it "
                 "with dtype='int64' for an embedding, or read it with Numbers"
             )
+        lookups = (op for op in layer.block.ops if op.type == "lookup_table")
+        if not self.is_bounded and any(layer.name in op.input_arg_names for op in lookups):
+            raise RuleError(
+                f"its field, {type(self).__name__}, gives hashes of 63 bits, but its embedding has "
+                "a fixed height; make that None, or give the field buckets= of that height"
+            )
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.buckets is not None
 
     def hashed(self, text: Column) -> Index:
         return self.bucketed(hash_cells(*bytes_of(as_typed(text)), self._seeds))
@@ -308,6 +318,10 @@ class Tokens(_Hashed):
         for token in (self.start, self.end):
             if token and self.vocabulary is not None and token not in self.vocabulary:
                 raise ValueError(f"the vocabulary lacks {token!r}")
+
+    @property
+    def is_bounded(self) -> bool:
+        return super().is_bounded or self.vocabulary is not None
 
     def convert(self, cells: Cells) -> LoDTensor:
         tokens, offsets = self.found(cells)
