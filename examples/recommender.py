@@ -12,6 +12,7 @@ import argparse
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import headrace as hr
@@ -38,12 +39,13 @@ def build_model(mean, deviation):
     return layers.mean(error + PENALTY * size), hr.metrics.RMSE(score * deviation + mean, rating)
 
 
-def read_ratings(path):
+def read_ratings(path, decimal=None):
     """The table, and the names of its columns of users, items and ratings."""
     if path.is_dir():
         found = [file for name in ("u.data", "*.inter", "ratings.*") for file in path.glob(name)]
         path = found[0] if found else path
-    table = hr.data.read(path)
+    read = partial(hr.data.read, path, decimal=decimal)
+    table = read()
     named = [
         [name for name in table.columns if re.fullmatch(rf"(?i)({words})[ _]?(id)?(:\w+)?", name)]
         for words in HEADINGS.values()
@@ -52,13 +54,13 @@ def read_ratings(path):
         return table, [names[0] for names in named]
     if "::" in table.columns[0]:  # The larger MovieLens sets: user::item::rating::time.
         names = ["user", "", "item", "", "rating", "", "time"]
-        return hr.data.read(path, names=names, separator=":"), list(HEADINGS)
+        return read(names=names, separator=":"), list(HEADINGS)
     others = [f"column {k + 1}" for k in range(3, len(table.columns))]
-    return hr.data.read(path, names=[*HEADINGS, *others]), list(HEADINGS)
+    return read(names=[*HEADINGS, *others]), list(HEADINGS)
 
 
-def train_and_test(path, epochs, seed):
-    table, (user, item, rating) = read_ratings(path)
+def train_and_test(path, epochs, seed, decimal=None):
+    table, (user, item, rating) = read_ratings(path, decimal)
     fields = {"user": hr.data.Ids(user), "item": hr.data.Ids(item), "rating": hr.data.Label(rating)}
     train, test = (hr.data.Dataset(part, fields) for part in table.split(0.2))
     known = hr.data.standardized(train.table, hr.data.Numbers(rating))
@@ -72,11 +74,12 @@ def train_and_test(path, epochs, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", type=Path, help="a file of ratings, or a MovieLens folder")
+    parser.add_argument("--decimal", choices=".,", help="the mark before a number's fraction")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:
-        print(json.dumps(train_and_test(args.ratings, args.epochs, args.seed)))
+        print(json.dumps(train_and_test(args.ratings, args.epochs, args.seed, args.decimal)))
     except (OSError, hr.data.DataError) as error:
         sys.exit(str(error))
 

@@ -92,27 +92,29 @@ def _scan(text: Array, separator: int, tabs: int, final: int, longest: int, foun
 @host_kernel
 def _hash(text: Array, offsets: Array, seeds: Array, ids: Array) -> None:
     """FNV-1a, then MurmurHash3's finaliser. Exported models rely on it never changing."""
-    comma, minus, point, zero, nine = 44, 45, 46, 48, 57
+    space, apostrophe, comma, minus, point, zero, nine = 32, 39, 44, 45, 46, 48, 57
     run = len(ids) // len(seeds)
-    for space in range(len(seeds)):
-        for cell in range(space * run, (space + 1) * run):
+    for column in range(len(seeds)):
+        for cell in range(column * run, (column + 1) * run):
             start, end = int64(offsets[cell]), int64(offsets[cell + 1])
             # Integers are often saved as floats or with their thousands marked: 1,250.00 is 1250.
             stop = end - 1
             while stop > start and text[stop] == zero:
                 stop -= 1
-            stop = stop if start < stop < end - 1 and text[stop] == point else end
-            grouped = stop - start > 4 and text[stop - 4] == comma
+            if not (start < stop < end - 1 and text[stop] == point) or stop == end - 4:
+                stop = end  # 1.000 may be a thousand.
+            mark = text[stop - 4] if stop - start > 4 else zero
+            grouped = mark in (space, apostrophe, comma)
             is_whole = grouped or stop < end
             if is_whole:
                 first = start + (text[start] == minus)
                 is_whole = first < stop and (not grouped or zero < text[first] <= nine)
                 for k in range(first, stop):
                     marked = grouped and (stop - k) % 4 == 0
-                    is_whole &= text[k] == comma if marked else zero <= text[k] <= nine
-            value = uint64(seeds[space])
+                    is_whole &= text[k] == mark if marked else zero <= text[k] <= nine
+            value = uint64(seeds[column])
             for k in range(start, stop if is_whole else end):
-                if not (is_whole and text[uint64(k)] == comma):
+                if not (is_whole and grouped and text[uint64(k)] == mark):
                     value = (value ^ uint64(text[uint64(k)])) * uint64(0x100000001B3)
             value = (value ^ (value >> uint64(33))) * uint64(0xFF51AFD7ED558CCD)
             value = (value ^ (value >> uint64(33))) * uint64(0xC4CEB9FE1A85EC53)

@@ -156,8 +156,10 @@ def test_a_mapping_survives_json(tmp_path):
 
 
 def test_a_whole_number_is_one_id_however_it_is_formatted():
-    same = {"85,210": "85210", "-1,234,000.00": "-1234000", "7.000": "7", "100.0": "100"}
+    same = {"85,210": "85210", "-1,234,000.00": "-1234000", "7.0000": "7", "100.0": "100"}
+    same |= {"1\N{NO-BREAK SPACE}250": "1250", "1'250": "1250"}
     other = ["1,23", "1234,567", "0,123", ",123", "a,123", "1,2,345", "-.0", "7.", "7.50", "000"]
+    other += ["1.000", "1,000 000"]
     found = values({"a": [*same, *other]}, data.Ids("a"))
     assert found == [[plain_hash("a", text)] for text in (*same.values(), *other)]
 
