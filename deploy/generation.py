@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from headrace.core.errors import JobError, PeerLost
 from headrace.core.job import RESTART_ME, Control
 from headrace.core.notices import say
 from headrace.core.rpc import Stub
-from headrace.core.stacks import written_after
+from headrace.core.stacks import MOST_LINES, at_work, written_after
 from headrace.deploy.roll import Roll
 from headrace.deploy.settings import Settings
 from headrace.proto import admin_pb2
@@ -21,6 +22,7 @@ from headrace.proto.admin_pb2 import StatusReply
 STALL_SECONDS = 60
 _SUPERVISION = admin_pb2.DESCRIPTOR.services_by_name["Supervision"]
 _POLL_SECONDS = 1.0
+_MOST_SHOWN = 8  # Processes whose stacks differ.
 _NEWS_SECONDS = 0.6  # How long a process's exit may take to be reported.
 _CULPRIT_SECONDS = 5  # How long a trainer that broke the job gets to say why.
 
@@ -228,7 +230,7 @@ class Generation:
 
     def _check_stall(self, status: StatusReply) -> Ending | None:
         """Slow is not dead, so by default the job only says whom it waits for, ever more rarely."""
-        idle = status.idle_seconds if status.state in ("starting", "training") else 0
+        idle = status.idle_seconds if status.awaited else 0
         timeout = self._settings.stall_timeout
         timed_out = timeout is not None and idle > timeout
         if idle < STALL_SECONDS:
@@ -236,11 +238,10 @@ class Generation:
         if idle < self._stall_report and not timed_out:
             return None
         self._stall_report *= 2
-        awaited = [("trainer", rank) for rank in status.waiting_for]
-        awaited = awaited or [("pserver", rank) for rank in range(self._control.pservers)]
+        awaited = [(who.role, who.rank) for who in status.awaited]
         names = ", ".join(f"{role} {rank}" for role, rank in awaited)
         reason = f"no step for {idle:.0f} seconds, waiting for {names}"
-        say("\n".join([reason, *self._stacks(awaited[:8])]))
+        say("\n".join([reason, *self._stacks(awaited)]))
         return Ending(f"{reason} (--stall-timeout)", 1, True) if timed_out else None
 
     def _stacks(self, processes: list[tuple[str, int]]) -> list[str]:
@@ -248,10 +249,11 @@ class Generation:
         sizes = {path: path.stat().st_size if path.exists() else 0 for path in files.values()}
         self._order_stacks()
         time.sleep(_NEWS_SECONDS)
-        return [
-            f"{name}:\n{written_after(path, sizes[path]) or 'it has not yet imported headrace'}"
-            for name, path in files.items()
-        ]
+        alike = defaultdict(list)
+        for name, path in files.items():
+            text = at_work(written_after(path, sizes[path], MOST_LINES))
+            alike[text or "it is frozen, or has not yet imported headrace"].append(name)
+        return [f"{', '.join(names)}:\n{text}" for text, names in alike.items()][:_MOST_SHOWN]
 
     def _order_stacks(self) -> None:
         for run in self._runs.values():
@@ -283,7 +285,7 @@ class Generation:
             for p in host.processes if host.generation == self._control.generation else ():
                 sighting = admin_pb2.Sighting(process=p, host=host.host)
                 if p.role == "pserver" and (status := self._latest.get(p.rank)):
-                    sighting.step = status.step
+                    sighting.step, sighting.busy = status.step, status.busy
                     sighting.times.CopyFrom(status.times)
                 sighting.silent = p.role == "pserver" and self._latest.get(p.rank, 0) is None
                 yield sighting

@@ -45,12 +45,14 @@ class Sighting(google.protobuf.message.Message):
     SILENT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     TIMES_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
     host: builtins.str
     silent: builtins.bool
     """Of a server:
     It did not answer the last poll.
     """
     step: builtins.int
+    busy: builtins.bool
     @property
     def process(self) -> headrace.proto.launch_pb2.Process: ...
     @property
@@ -63,9 +65,10 @@ class Sighting(google.protobuf.message.Message):
         silent: builtins.bool = ...,
         step: builtins.int = ...,
         times: headrace.proto.journal_pb2.Times | None = ...,
+        busy: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["process", b"process", "times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "process", b"process", "silent", b"silent", "step", b"step", "times", b"times"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "host", b"host", "process", b"process", "silent", b"silent", "step", b"step", "times", b"times"]) -> None: ...
 
 global___Sighting = Sighting
 
@@ -89,6 +92,8 @@ class StatusReply(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     TIMES_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
     state: builtins.str
     """starting, training, paused, stopping, finished or failed."""
     step: builtins.int
@@ -108,6 +113,8 @@ class StatusReply(google.protobuf.message.Message):
     restarts: builtins.int
     stacks: builtins.int
     """When this rises, an operator wants every process to write down its stacks."""
+    busy: builtins.bool
+    """The server is setting up a model, updating its shard or copying it."""
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each one's state: starting, working, waiting, exiting or finished."""
@@ -116,6 +123,10 @@ class StatusReply(google.protobuf.message.Message):
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def times(self) -> headrace.proto.journal_pb2.Times: ...
+    @property
+    def awaited(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[headrace.proto.launch_pb2.Process]:
+        """Whom the job waits for, as far as server 0 can tell."""
+
     def __init__(
         self,
         *,
@@ -135,9 +146,11 @@ class StatusReply(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         times: headrace.proto.journal_pb2.Times | None = ...,
         stacks: builtins.int = ...,
+        busy: builtins.bool = ...,
+        awaited: collections.abc.Iterable[headrace.proto.launch_pb2.Process] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_culprit", b"_culprit", "checkpoint_step", b"checkpoint_step", "culprit", b"culprit", "times", b"times"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_culprit", b"_culprit", "call", b"call", "checkpoint_step", b"checkpoint_step", "culprit", b"culprit", "failure", b"failure", "generation", b"generation", "idle_seconds", b"idle_seconds", "recoverable", b"recoverable", "restarts", b"restarts", "server", b"server", "skipped_steps", b"skipped_steps", "stacks", b"stacks", "state", b"state", "step", b"step", "times", b"times", "trainers", b"trainers", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_step", b"_checkpoint_step", "_culprit", b"_culprit", "awaited", b"awaited", "busy", b"busy", "call", b"call", "checkpoint_step", b"checkpoint_step", "culprit", b"culprit", "failure", b"failure", "generation", b"generation", "idle_seconds", b"idle_seconds", "recoverable", b"recoverable", "restarts", b"restarts", "server", b"server", "skipped_steps", b"skipped_steps", "stacks", b"stacks", "state", b"state", "step", b"step", "times", b"times", "trainers", b"trainers", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_step", b"_checkpoint_step"]) -> typing.Literal["checkpoint_step"] | None: ...
     @typing.overload

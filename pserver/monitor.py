@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.job import JobFolder
-from headrace.core.stacks import written_after
+from headrace.core.stacks import MOST_LINES, written_after
 from headrace.proto import admin_pb2 as pb
 from headrace.proto.journal_pb2 import Times
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 STALL_SECONDS = 2.0
 _HEADINGS = [field.name for field in Times.DESCRIPTOR.fields]
 _SPLIT_SAMPLES = 10  # They come once a second.
-_STACKS_SECONDS, _MOST_LINES = 5.0, 3000
+_STACKS_SECONDS = 5.0
 _Who = tuple[str, int]
 
 
@@ -47,34 +47,9 @@ class Monitor:
 
     def brief(self) -> pb.StatusReply:
         """What the launcher needs to know."""
-        server, control, model = self._server, self._server.control, self._server.current_model()
-        reply = pb.StatusReply(
-            generation=control.generation,
-            restarts=control.restarts,
-            server=server.index,
-            times=self._own_times(),
-            stacks=self._stacks_wanted,
-            state=self._state(),
-        )
-        if model is None:
-            reply.idle_seconds = time.monotonic() - self._started
-            for trainer in range(control.trainers):
-                reply.trainers.append("finished" if trainer in server.exited else "starting")
-                reply.waiting_for.extend([] if trainer in server.exited else [trainer])
-            return reply
-
-        session, rounds = model.session, model.session.rounds
-        reply.step, reply.call = session.shard.step, str(rounds.call or "")
-        reply.trainers.extend(map(rounds.state_of, range(rounds.trainers)))
-        reply.waiting_for.extend(session.waiting_for())
-        reply.idle_seconds = time.monotonic() - session.last_round
-        reply.skipped_steps = session.journal.tally.skipped if session.journal else 0
-        if model.keeper and model.keeper.saved_step is not None:
-            reply.checkpoint_step = model.keeper.saved_step
-        if failure := rounds.failure:
-            reply.failure, reply.recoverable = failure.reason, failure.recoverable
-            if failure.culprit is not None:
-                reply.culprit = failure.culprit
+        reply = self._own_state()
+        for role, rank in self._awaited(reply):
+            reply.awaited.add(role=role, rank=rank)
         return reply
 
     def status(self) -> dict[str, Any]:
@@ -120,7 +95,7 @@ class Monitor:
             time.sleep(0.1)
             before, texts = (
                 texts,
-                {k: written_after(files[k], sizes[k], _MOST_LINES) for k in files},
+                {k: written_after(files[k], sizes[k], MOST_LINES) for k in files},
             )
             if texts == before and all(texts[who] or self._trouble(who) for who in files):
                 break
@@ -129,6 +104,38 @@ class Monitor:
             | {"problem": None if text else self._trouble(who) or "silent"}
             for who, text in texts.items()
         ]
+
+    def _own_state(self) -> pb.StatusReply:
+        server, control, model = self._server, self._server.control, self._server.current_model()
+        reply = pb.StatusReply(
+            generation=control.generation,
+            restarts=control.restarts,
+            server=server.index,
+            times=self._own_times(),
+            stacks=self._stacks_wanted,
+            state=self._state(),
+            busy=server.is_busy,
+        )
+        if model is None:
+            reply.idle_seconds = time.monotonic() - self._started
+            for trainer in range(control.trainers):
+                reply.trainers.append("finished" if trainer in server.exited else "starting")
+                reply.waiting_for.extend([] if trainer in server.exited else [trainer])
+            return reply
+
+        session, rounds = model.session, model.session.rounds
+        reply.step, reply.call = session.shard.step, str(rounds.call or "")
+        reply.trainers.extend(map(rounds.state_of, range(rounds.trainers)))
+        reply.waiting_for.extend(session.waiting_for())
+        reply.idle_seconds = time.monotonic() - session.last_round
+        reply.skipped_steps = session.journal.tally.skipped if session.journal else 0
+        if model.keeper and model.keeper.saved_step is not None:
+            reply.checkpoint_step = model.keeper.saved_step
+        if failure := rounds.failure:
+            reply.failure, reply.recoverable = failure.reason, failure.recoverable
+            if failure.culprit is not None:
+                reply.culprit = failure.culprit
+        return reply
 
     def _state(self) -> str:
         server, model = self._server, self._server.current_model()
@@ -149,19 +156,29 @@ class Monitor:
         seen = model.session.journal.tally.staleness
         return {"mean": seen.total / max(seen.steps, 1), "most": seen.most, "limit": limit}
 
-    def _stall(self, brief: pb.StatusReply) -> dict[str, Any] | None:
-        """Trainers that wait for another server look busy from here, so servers come first."""
-        if brief.state not in ("starting", "training") or brief.idle_seconds < STALL_SECONDS:
-            return None
-        servers = [who for who, seen in self._sightings.items() if seen.HasField("times")]
-        awaited = (
-            [who for who in self._sightings if self._trouble(who) in ("frozen", "unreachable")]
-            or [who for who in servers if self._sightings[who].step < brief.step]
-            or [("trainer", rank) for rank in brief.waiting_for]
-            or [("pserver", self._server.index)]
+    def _awaited(self, own: pb.StatusReply) -> list[_Who]:
+        """Trainers that wait for a server look as if they were working, so servers come first."""
+        server, sightings = self._server, self._sightings
+        if own.state in ("paused", "stopping"):
+            return []
+        if own.state in ("finished", "failed"):  # What is left is the rest of their scripts.
+            return [("trainer", k) for k in range(len(own.trainers)) if k not in server.exited]
+        servers = [("pserver", k) for k in range(server.control.pservers)]
+        reports: dict[_Who, pb.Sighting | pb.StatusReply]
+        reports = {who: seen for who, seen in sightings.items() if seen.HasField("times")}
+        reports["pserver", server.index] = own
+        return (
+            [who for who in sightings if self._trouble(who) in ("frozen", "unreachable")]
+            or sorted(who for who, seen in reports.items() if seen.busy or seen.step < own.step)
+            or [("trainer", rank) for rank in own.waiting_for]
+            or servers
         )
+
+    def _stall(self, brief: pb.StatusReply) -> dict[str, Any] | None:
+        if not brief.awaited or brief.idle_seconds < STALL_SECONDS:
+            return None
         return {
-            "waiting_for": [f"{role} {rank}" for role, rank in awaited],
+            "waiting_for": [f"{who.role} {who.rank}" for who in brief.awaited],
             "since": _shown(time.time() - brief.idle_seconds),
             "seconds": brief.idle_seconds,
         }

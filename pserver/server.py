@@ -58,6 +58,10 @@ class Server:
         self._lock = threading.Lock()
         self._setting_up = threading.Lock()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._setting_up.locked() or any(m.session.busy for m in self.models.values())
+
     def all_models(self) -> list[tuple[int, Model]]:
         return sorted(self.models.items())
 

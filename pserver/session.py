@@ -32,6 +32,7 @@ class Session:
         self.connected: set[int] = set()
         self.last_round = time.monotonic()
         self.noted_at = 0  # The step of the last note.
+        self.busy = False  # At work on the shard, so trainers may be waiting for this server.
         self._digest, self._digest_from = digest, digest_from
         self.sums: ShardSums | None = None  # Its server sets this.
         self._sum = np.empty(0)
@@ -153,8 +154,10 @@ class Session:
             try:
                 if self.rounds.version != version or self._stepping:
                     raise PeerLost("the shards are not at one step")
+                self.busy = True
                 yield
             finally:
+                self.busy = False
                 self._finish(self.rounds.allow(version if keep_holding else None))
 
     def wait_for_step(self, step: int, seconds: float) -> None:
@@ -208,6 +211,7 @@ class Session:
         step = self.shard.step
         try:
             if arrived:
+                self.busy = True
                 self._perform(arrived)
                 self.last_round = time.monotonic()
         except JobError as error:
@@ -217,6 +221,7 @@ class Session:
         except Exception as error:  # Whatever it is, the waiting trainers must hear of it.
             self.rounds.version = -1  # It is unlike the other shards now, and must not be saved.
             self.fail(Failure(f"server {self.shard.server} cannot complete the round: {error}"))
+        self.busy = self.busy and not arrived
         self._changed.notify_all()
 
     def _perform(self, arrived: dict[int, Message]) -> None:

@@ -125,6 +125,15 @@ def test_a_stall_names_the_trainer_with_its_stack_and_can_restart_the_job(tmp_pa
         cases.assert_same_parameters(job.wait().results()[0], alone)
     assert "waiting for trainer 1\ntrainer 1:\n" in job.stderr
     assert "in pause" in job.stderr
+    assert "/grpc/" not in job.stderr
+
+
+def test_scripts_that_hang_after_training_are_named_with_one_stack_for_all(tmp_path):
+    script = SCRIPT + "    import time; time.sleep(1000)"
+    shown = f'trainer 0, trainer 1:\n  File "{{}}", line {len(script.splitlines())} in <module>\n'
+    with Job(tmp_path, script, trainers=2, options=["--stall-timeout", 12]) as job:
+        until(lambda: shown.format(job.folder / "script.py") in job.stderr or job.code)
+        assert job.code is None, job.stderr
 
 
 @pytest.mark.parametrize(("number", "trainers"), [(signal.SIGINT, 3), (signal.SIGTERM, None)])
