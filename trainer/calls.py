@@ -121,6 +121,7 @@ class Calls:
 
     def assign(self, name: str, values: HostArray, rows: RowChoice = None) -> None:
         call = self._call("assign", {"parameter": name})
+        self._replay.check_assignment(name, values)
         if self._group.is_async:
             self.make(
                 "assign", {"parameter": name}, lambda *_: self._group.assign(name, values, rows)
@@ -138,7 +139,7 @@ class Calls:
             return value
         value = self._group.read(name, rows, view)
         if not (self._inside or self._stopped or self.is_outdated):
-            self._replay.seen.read(label, value)
+            self._replay.keep_read(name, label, value)
         return value
 
     def stop(self) -> None:

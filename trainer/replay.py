@@ -15,6 +15,7 @@ from headrace.core.errors import CheckpointError, ProgramError
 from headrace.core.notices import say
 from headrace.proto.journal_pb2 import Call, Record, Share
 from headrace.trainer.group import Group
+from headrace.trainer.lost_reads import LostReads
 from headrace.trainer.seen import MOST_BYTES, Seen
 
 _MEANINGS = {
@@ -37,6 +38,7 @@ class Replay:
         covered += sum(len(self._own_turns(record)) for record in past.records)
         self.seen = Seen(group.store.folder / "seen" if group.store else None, group.rank, covered)
         self._errors: list[str] | None = None  # Those that the script has yet to meet here.
+        self._lost = LostReads()
         self._warned: set[str] = set()
         self._reach_next_record()
 
@@ -83,13 +85,28 @@ class Replay:
     def recorded_read(self, name: str, label: str) -> HostArray | None:
         """What an outdated script read here before."""
         if (value := self.seen.value(self.place, label)) is None:
+            self._lost.lose(name, self.step)
             self._warn_once(
                 "reads",
                 f"the script reads {name!r} at step {self.step}, and gets its value at step "
                 f"{Journal(self._group.start.past).step}: it did not read it there before, or it "
                 f"has read more than the {MOST_BYTES >> 30} GiB that are kept for a restart",
             )
+        else:
+            self._lost.got(name, value)
         return value
+
+    def keep_read(self, name: str, label: str, value: HostArray) -> None:
+        self.seen.read(label, value)
+        self._lost.got(name, value)
+
+    def check_assignment(self, name: str, values: HostArray) -> None:
+        if self.is_outdated:
+            self._lost.spend(name, self.step)
+        elif self._group.rank == 0 and (step := self._lost.behind(name, values)) is not None:
+            raise self._refusal(
+                f"the script assigns {name!r}, but what it read of that at step {step} was not kept"
+            )
 
     def look_again(self) -> None:
         """Have the calls from here on made afresh, if the weights are still those that they saw

@@ -156,6 +156,31 @@ def test_the_latest_best_weights_are_kept_however_much_was_read_before(tmp_path,
     np.testing.assert_array_equal(best_weights(crash=False), best_weights(crash=None))
 
 
+@pytest.mark.parametrize("averages", [False, True])
+def test_weights_are_never_assigned_from_reads_that_were_not_kept(tmp_path, monkeypatch, averages):
+    monkeypatch.setattr(seen, "MOST_BYTES", 4096)
+
+    def train(job_dir, steps):
+        trainer, feed = start(job_dir=job_dir)
+        with trainer:
+            tables = []
+            for _ in range(steps):
+                trainer.step(feed(DATA))
+                tables.append(trainer.parameters["table"])
+                if not averages:
+                    trainer.parameters["table"] = tables[-1].clip(-0.1, 0.1)
+            if averages and steps == 6:
+                trainer.parameters["table"] = np.mean(tables, 0)
+        return trainer.parameters["table"]
+
+    train(tmp_path, 4)
+    if averages:
+        with pytest.raises(hr.CheckpointError, match="what it read of that at step 2 was not kept"):
+            train(tmp_path, 6)
+    else:
+        np.testing.assert_array_equal(train(tmp_path, 6), train(None, 6))
+
+
 def test_a_script_that_catches_ctrl_c_goes_on_from_the_step_that_it_fell_in(tmp_path):
     trainer, feed = start(job_dir=tmp_path)
     take_step = trainer._group.step
