@@ -87,6 +87,7 @@ class Model(google.protobuf.message.Message):
         IS_TABLE_FIELD_NUMBER: builtins.int
         FED_BY_FIELD_NUMBER: builtins.int
         BUCKETS_FIELD_NUMBER: builtins.int
+        MEETS_FIELD_NUMBER: builtins.int
         name: builtins.str
         dtype: builtins.str
         is_parameter: builtins.bool
@@ -104,6 +105,10 @@ class Model(google.protobuf.message.Message):
         def fed_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
             """The data layers that reach its ops. They tell layers apart."""
 
+        @property
+        def meets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The other data layers that its result is first joined with."""
+
         def __init__(
             self,
             *,
@@ -115,8 +120,9 @@ class Model(google.protobuf.message.Message):
             is_table: builtins.bool = ...,
             fed_by: collections.abc.Iterable[builtins.str] | None = ...,
             buckets: builtins.int = ...,
+            meets: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "dtype", b"dtype", "fed_by", b"fed_by", "is_parameter", b"is_parameter", "is_table", b"is_table", "name", b"name", "rows_of", b"rows_of", "shape", b"shape"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "dtype", b"dtype", "fed_by", b"fed_by", "is_parameter", b"is_parameter", "is_table", b"is_table", "meets", b"meets", "name", b"name", "rows_of", b"rows_of", "shape", b"shape"]) -> None: ...
 
     SEED_FIELD_NUMBER: builtins.int
     FORWARD_DIGEST_FIELD_NUMBER: builtins.int

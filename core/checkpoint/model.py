@@ -29,7 +29,8 @@ def describe(program: Program, forward_digest: str) -> pb.Model:
 
     So a constant, such as a plain learning rate, always comes from the script.
     """
-    block, tables, fed_by = program.global_block(), table_names(program), _fed_by(program)
+    block, tables = program.global_block(), table_names(program)
+    fed_by, meets = _neighbours(program)
     written = {name for op in block.ops for name in op.output_arg_names}
     tensors = [
         pb.Model.Tensor(
@@ -40,6 +41,7 @@ def describe(program: Program, forward_digest: str) -> pb.Model:
             rows_of=variable.rows_of,
             is_table=(variable.rows_of or name) in tables,
             fed_by=sorted(fed_by[name]),
+            meets=sorted(meets[name]),
             buckets=buckets_in(variable),
         )
         for name, variable in block.vars.items()
@@ -98,14 +100,19 @@ def _changes(old: pb.Model, new: pb.Model) -> Iterator[str]:
         yield "the optimizer or its learning rate has changed"
 
 
-def _fed_by(program: Program) -> Mapping[str, set[str]]:
-    """For each parameter, the data layers that reach the first op to read it."""
-    block = program.global_block()
+def _neighbours(program: Program) -> tuple[Mapping[str, set[str]], Mapping[str, set[str]]]:
+    """For each parameter, the data layers that reach the first op to read it, and the further ones
+    that reach the first op to join its result with any."""
+    block, names = program.global_block(), {x.name for x in program.all_parameters()}
     sources = defaultdict(set, {name: {name} for name, v in block.vars.items() if v.is_data})
-    found = defaultdict[str, set[str]](set)
-    for op in block.ops:
+    carried = defaultdict(set, {name: {name} for name in names})  # Those yet to meet anything.
+    fed_by, meets = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for op in (op for op in block.ops if op.role is Role.FORWARD):
         reaching = set[str]().union(*(sources[name] for name in op.input_arg_names))
+        for name in op.input_arg_names:
+            fed_by.setdefault(name, reaching)
+        behind = set[str]().union(*(carried[name] for name in op.input_arg_names)) - meets.keys()
+        meets.update({name: more for name in behind if (more := reaching - fed_by[name])})
         sources.update(dict.fromkeys(op.output_arg_names, reaching))
-        for name in op.input_arg_names if op.role is Role.FORWARD else ():
-            found.setdefault(name, reaching)
-    return found
+        carried.update(dict.fromkeys(op.output_arg_names, behind))
+    return fed_by, meets

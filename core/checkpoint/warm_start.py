@@ -56,7 +56,12 @@ def match(
             continue  # Its parameter has been found at fault already.
         elif source is None:
             problems.append(f"{name!r} is in the model, but not in the checkpoint")
-        elif problem := _misfit(source, tensor, _listed(tensor, grow), chosen):
+        elif not chosen and (sign := _shift(source, tensor, old.values())):
+            problems.append(
+                f"{name!r} {sign}, so the automatic names seem to have shifted; "
+                "rename it, to itself if they have not"
+            )
+        elif problem := _misfit(source, tensor, _listed(tensor, grow)):
             problems.append(problem)
         else:
             names[name] = source.name
@@ -80,12 +85,20 @@ def match(
     return Match(names, "\n".join(lines))
 
 
-def _misfit(old: Model.Tensor, new: Model.Tensor, may_grow: bool, chosen: bool) -> str | None:
-    if not chosen and _AUTOMATIC.fullmatch(new.name) and not set(old.fed_by) <= set(new.fed_by):
-        return (
-            f"{new.name!r} was fed by {list(old.fed_by)} and is now fed by {list(new.fed_by)}, so "
-            "the automatic names seem to have shifted; rename it, to itself if they have not"
-        )
+def _shift(old: Model.Tensor, new: Model.Tensor, saved: Iterable[Model.Tensor]) -> str | None:
+    """A sign that an automatic name now belongs to another layer."""
+    if not _AUTOMATIC.fullmatch(new.name):
+        return None
+    if not set(old.fed_by) <= set(new.fed_by):
+        return f"was fed by {list(old.fed_by)} and is now fed by {list(new.fed_by)}"
+    for other in saved if old.meets != new.meets else ():
+        is_alike = other.is_parameter and (other.shape, other.fed_by) == (old.shape, old.fed_by)
+        if is_alike and other.meets == new.meets:
+            return f"led to {list(old.meets)} and now to {list(new.meets)}, as {other.name!r} did"
+    return None
+
+
+def _misfit(old: Model.Tensor, new: Model.Tensor, may_grow: bool) -> str | None:
     same_rows = (old.dtype, *old.shape[1:]) == (new.dtype, *new.shape[1:])
     was, now = (math.inf if x.shape[0] == HASHED else x.shape[0] for x in (old, new))
     if same_rows and (was == now or (may_grow and was < now)):

@@ -92,6 +92,23 @@ def test_a_mismatch_is_an_error(tmp_path, monday, model, options, complaint):
         cases.start(model, ADAM, init_from=tmp_path, **options)
 
 
+def test_two_heads_that_have_changed_places_are_an_error(tmp_path, interpreted):
+    def heads(*labels):
+        def model(*data):
+            x = layers.data("features", [2])
+            errors = [layers.fc(x, 1) - layers.data(label, [1]) for label in labels]
+            return layers.mean(layers.square(layers.concat(errors, 1)))
+
+        return model
+
+    with cases.start(heads("click", "like"), job_dir=tmp_path)[0] as trainer:
+        trainer.step({"features": [[1, 2]], "click": [[0]], "like": [[1]]})
+    with pytest.raises(hr.CheckpointError, match=r"'fc_0.w_0' led to \['click'\] and now to"):
+        cases.start(heads("like", "click"), init_from=tmp_path)
+    renamed, _ = cases.start(heads("click", "liked"), init_from=tmp_path)
+    np.testing.assert_equal(dict(renamed.parameters), dict(trainer.parameters))
+
+
 def test_another_optimizer_needs_its_state_skipped(tmp_path, monday):
     with pytest.raises(hr.CheckpointError, match=r"optimizer/.* is in the checkpoint, but not"):
         cases.start(towers(), optimizer.Adagrad(0.1), init_from=tmp_path)
