@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -120,6 +121,7 @@ def test_from_files_through_a_crash_and_a_new_feature_to_predictions(tmp_path, d
     warm = run(tmp_path, SCRIPT, tuesday, 3, json.dumps(options), trainers=2, pservers=2)
     steps, error, predicted = warm.results()[0]
     assert steps == 7 * EPOCH
+    assert "WARNING" not in warm.stderr
     assert error < error_without_weather / 2
 
     unlabelled = pd.read_csv(tuesday, sep=";", decimal=",").drop(columns="minutes")
@@ -199,6 +201,34 @@ def test_each_mistake_is_told_its_cause(tmp_path, days, monkeypatch):
     told("give the field buckets=", fit)
     exec(f"\n{MODEL}", names)  # As if the cell had been edited.
     told("built again needs a new Trainer", trainer.predict, train, names["eta"])
+
+
+def test_a_warm_start_names_the_fields_that_were_worked_out_again(tmp_path, days, capsys):
+    loss = layers.mse_loss(layers.fc(layers.data("km", [1]), 1), layers.data("minutes", [1]))
+    for day, options in zip(days, ("job_dir", "init_from"), strict=True):
+        km = data.standardized(data.read(day), data.Numbers("km"))
+        rows = data.Dataset(day, {"km": km, "minutes": data.Label("minutes")})
+        with hr.Trainer(loss, hr.optimizer.SGD(0.1), **{options: tmp_path / "job"}) as trainer:
+            trainer.fit(rows, batch_size=1000)
+            trainer.fit(rows, batch_size=1000)
+    assert capsys.readouterr().err.count("the fields ['km'] differ") == 1
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_an_interrupt_in_a_later_cell_lets_the_step_finish(tmp_path, saves):
+    @hr.custom.op
+    def interrupting(x):
+        press = lambda values: signal.raise_signal(signal.SIGINT) or values  # noqa: E731
+        return hr.custom.numpy(press, x, dims=x.dims, dtype=x.dtype)
+
+    loss = layers.mean(layers.fc(interrupting(layers.data("x", [1])), 1, bias_attr="b"))
+    with hr.Trainer(loss, hr.optimizer.SGD(1.0), job_dir=tmp_path if saves else None) as trainer:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # As a notebook's kernel does.
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit([([1.0],)] * 4, batch_size=1)
+        assert (trainer.global_step, trainer.parameters["b"].item()) == (1, -1)
+        assert bool(list(tmp_path.glob("checkpoints/*/0*"))) == saves
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_loss_that_is_no_number_is_pointed_out(capsys):

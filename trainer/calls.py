@@ -78,7 +78,7 @@ class Calls:
             self._replay.pass_over(record)
             return note
         self._replay.step = record.step
-        with self._making(call, resumed=record.changed_weights):
+        with self._group.interruptible(), self._making(call, resumed=record.changed_weights):
             if self._group.is_async and not begun:
                 self._replay.step = self._group.meet()
             result = work(note, record.tally)

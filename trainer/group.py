@@ -73,6 +73,10 @@ class Group(ABC):
     def close(self, error: BaseException | None = None) -> None:
         """Stop training. It may be called more than once."""
 
+    def interruptible(self) -> AbstractContextManager[None]:
+        """Inside this block Ctrl-C takes effect between two steps."""
+        return nullcontext()
+
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Where a signal saves the weights, it waits for the end of this block."""
         return nullcontext()

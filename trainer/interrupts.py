@@ -28,6 +28,21 @@ class Interrupts:
                     signal.signal(caught, previous)
 
     @contextmanager
+    def ctrl_c_caught(self) -> Iterator[None]:
+        """For where `caught` is not in force: a notebook restores Python's handler in each cell."""
+        default = signal.default_int_handler
+        if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not default:
+            yield
+            return
+        self._previous.setdefault(signal.SIGINT, default)
+        signal.signal(signal.SIGINT, self._handle)
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGINT) == self._handle:
+                signal.signal(signal.SIGINT, default)
+
+    @contextmanager
     def deferred(self) -> Iterator[None]:
         self._depth += 1
         try:

@@ -64,6 +64,9 @@ class LocalGroup(Group):
         while self._running and self._running[0][0].ready():
             self._record_step()
 
+    def interruptible(self) -> AbstractContextManager[None]:
+        return self._interrupts.ctrl_c_caught()
+
     def uninterrupted(self) -> AbstractContextManager[None]:
         return self._interrupts.deferred()
 

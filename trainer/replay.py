@@ -18,11 +18,7 @@ from headrace.trainer.group import Group
 from headrace.trainer.lost_reads import LostReads
 from headrace.trainer.seen import MOST_BYTES, Seen
 
-_MEANINGS = {
-    "samples": "the number of samples",
-    "data": "the data set's checksum",
-    "fields": "the checksum of its fields",
-}
+_MEANINGS = {"samples": "the number of samples", "data": "the data set's checksum"}
 
 
 class Replay:
@@ -227,7 +223,7 @@ def _difference(before: Call, call: Call) -> str:
         return f"the script called {described(before)} where it now calls {described(call)}"
     changes = [
         f"{_MEANINGS.get(name, name)} was {before.arguments.get(name)} and is now {value}"
-        for name, value in sorted(call.arguments.items())
-        if before.arguments.get(name) != value
+        for name in sorted({*before.arguments, *call.arguments})
+        if before.arguments.get(name) != (value := call.arguments.get(name))
     ]
     return f"in {call.name}, {'; '.join(changes)}"

@@ -9,6 +9,8 @@ from headrace.core.errors import ProgramError
 from headrace.core.ir.variable import Variable
 from headrace.core.tensors import LoDTensor
 
+FIELD = "field "  # In an identity, before the name of a field whose checksum it gives.
+
 
 class Batch(NamedTuple):
     size: int  # The samples of all trainers together,

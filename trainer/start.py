@@ -11,6 +11,7 @@ from headrace.core.checkpoint.store import Store, find_checkpoint
 from headrace.core.checkpoint.warm_start import match
 from headrace.proto.checkpoint_pb2 import Manifest
 from headrace.proto.journal_pb2 import Journal
+from headrace.trainer.sources import FIELD, Batches
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,15 @@ class Start:
     @property
     def step(self) -> int:
         return self.checkpoint.manifest.step if self.checkpoint else 0
+
+    def redefined_fields(self, data: Batches) -> list[str]:
+        """Those that differ from the ones which the weights of a warm start were last fitted on."""
+        if self.checkpoint is None or self.resumed:
+            return []
+        fits = [x.call for x in self.checkpoint.journal().records if x.call.name == "fit"]
+        before = {k: x for fit in fits for k, x in fit.arguments.items() if k.startswith(FIELD)}
+        now = data.identity() if before else {}
+        return [k.removeprefix(FIELD) for k in sorted(before) if now.get(k, before[k]) != before[k]]
 
 
 def choose_start(

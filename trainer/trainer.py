@@ -188,6 +188,13 @@ class Trainer:
             if isinstance(callback, Callback):
                 callback.start(goals)
 
+        start = self._group.start
+        is_first = self.rank == 0 and self.global_step == start.step
+        if is_first and (redefined := start.redefined_fields(data)):
+            say(
+                f"WARNING: the fields {redefined} differ from those that the weights of init_from "
+                "were trained on, as with another vocabulary or mean; keep that job's fields"
+            )
         self._reading = reading
         return Fit(
             data=data,

@@ -26,7 +26,7 @@ from headrace.trainer.data.notes import remembered
 from headrace.trainer.data.passes import Pass, prefetched
 from headrace.trainer.data.predictions import write_parquet
 from headrace.trainer.data.table import Table, read
-from headrace.trainer.sources import Batch, Batches, Source
+from headrace.trainer.sources import FIELD, Batch, Batches, Source
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 Feed = dict[str, LoDTensor]
@@ -149,7 +149,10 @@ class _Feeds(Batches):
         return {
             "samples": self.size,
             "data": f"{self._table.checksum:08x}",
-            "fields": f"{zlib.crc32(_described(self._fields).encode()):08x}",
+            **{
+                FIELD + name: f"{zlib.crc32(_described({name: field}).encode()):08x}"
+                for name, field in self._fields.items()
+            },
             "transform": _name_of(self._transform),
         }
 
