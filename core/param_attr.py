@@ -11,7 +11,10 @@ from headrace.core.settings import check_kind
 
 @dataclass
 class ParamAttr:
-    """How a layer's parameter is made and trained. Layers that give one name share it."""
+    """How a layer's parameter is made and trained. Layers that give one name share it.
+
+    The first of those initialises it. Any may give its other settings, but no two may disagree.
+    """
 
     name: str | None = None
     initializer: Initializer | None = None
