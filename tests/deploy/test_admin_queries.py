@@ -82,7 +82,7 @@ def printed(job, *args):
 
 
 def test_status_gives_the_step_and_whom_the_job_is_waiting_for(job):
-    status = job.admin("status")
+    status = json.loads(headrace("admin", "status", "--job-dir", job.job_dir, "--json").stdout)
     assert (status["state"], status["step"], status["waiting_for"]) == ("training", 3, [1])
     assert (status["learning_rate"], status["restarts"]) == (0.001, 0)
     assert [trainer["state"] for trainer in status["trainers"]] == ["waiting", "working"]

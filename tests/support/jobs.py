@@ -7,7 +7,6 @@ with Job(tmp_path, SCRIPT, trainers=2, pservers=2) as job:
     first, second = job.wait().results()
 """
 
-import json
 import os
 import pickle
 import subprocess
@@ -143,16 +142,15 @@ class Job:
         (self.folder / f"{name}.resumed").touch()
 
     def admin(self, query, *args):
-        """The JSON answer of `headrace admin`, or None while no server answers."""
-        done = headrace("admin", query, "--job-dir", self.job_dir, "--json", *args)
-        return json.loads(done.stdout) if done.returncode == 0 else None
+        """The answer of `Admin`, or None while no server answers."""
+        with suppress(JobError):
+            return getattr(Admin(self.job_dir), query)(*args)
+        return None
 
     def step(self):
         """-1 while no server answers."""
         assert self.code is None, self.stderr
-        with suppress(JobError):
-            return Admin(self.job_dir).status()["step"]
-        return -1
+        return (self.admin("status") or {"step": -1})["step"]
 
     def processes(self):
         """The launcher's living descendants. They stay in its session even when it has died."""
