@@ -3,13 +3,16 @@ import pytest
 from conformance.check import check
 from conformance.models import MODELS, family_of
 from support.jobs import run
+from support.marks import mostly_long
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_training_gives_the_losses_and_weights_that_fluid_gave(name, request):
-    is_large = family_of(MODELS[name]) == "layers" and name != "lenet"
-    if is_large or name in ("crf_tagger", "nested_rnn_on_documents"):  # Dozens of kernels each.
-        request.getfixturevalue("interpreted")
+def test_training_gives_the_losses_and_weights_that_fluid_gave(name, interpreted):
+    check(name)
+
+
+@pytest.mark.parametrize("name", mostly_long(MODELS, quick=["line", "dynamic_rnn_lstm"]))
+def test_machine_code_gives_them_too(name):
     check(name)
 
 

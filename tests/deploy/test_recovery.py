@@ -16,7 +16,7 @@ from support import chaos
 from support import training_cases as cases
 from support.jobs import Job, headrace, run, until
 
-pytestmark = pytest.mark.long
+long = pytest.mark.long
 
 # Ten steps with a schedule and Adam's state. It waits wherever an argument names a step.
 SCRIPT = """
@@ -45,6 +45,7 @@ def saved_step(job):
     return None
 
 
+@long
 def test_kills_at_random_moments_leave_the_bits_of_the_undisturbed_job(tmp_path):
     source, hits = chaos.yesterday(tmp_path), Counter()
     expected = run(tmp_path, chaos.SCRIPT, source, trainers=2, pservers=2).results()
@@ -79,6 +80,7 @@ def test_a_killed_server_costs_the_steps_since_the_checkpoint_and_a_killed_train
     )
 
 
+@long
 def test_restarts_are_limited(tmp_path):
     script = "import os; os.kill(os.getpid(), 9)"
     job = run(tmp_path, script, trainers=1, options=["--max-restarts", 2])
@@ -87,6 +89,7 @@ def test_restarts_are_limited(tmp_path):
     assert "used its 2 restarts" in job.stderr
 
 
+@long
 def test_a_script_that_raises_is_not_retried_and_its_work_is_saved(tmp_path):
     script = SCRIPT.replace('pause(f"step {step}")', "1 / 0")
     job = run(tmp_path, script, 5, trainers=1, pservers=2)
@@ -96,6 +99,7 @@ def test_a_script_that_raises_is_not_retried_and_its_work_is_saved(tmp_path):
     assert saved_step(job) == 5
 
 
+@long
 @pytest.mark.parametrize("role", ["trainer", "pserver"])
 def test_a_frozen_process_is_found_by_its_lease(tmp_path, alone, role):
     with Job(tmp_path, SCRIPT, 4, trainers=2, options=["--lease-seconds", 4]) as job:
@@ -109,6 +113,7 @@ def test_a_frozen_process_is_found_by_its_lease(tmp_path, alone, role):
     assert not frozen.is_running()
 
 
+@long
 def test_a_trainer_that_holds_the_interpreter_is_slow_and_not_lost(tmp_path):
     script = SCRIPT.replace('pause(f"step {step}")', "import ctypes; ctypes.PyDLL(None).sleep(9)")
     job = run(tmp_path, script, 4, trainers=2, options=["--lease-seconds", 4])
@@ -116,6 +121,7 @@ def test_a_trainer_that_holds_the_interpreter_is_slow_and_not_lost(tmp_path):
     assert "restart" not in job.stderr
 
 
+@long
 def test_a_stall_names_the_trainer_with_its_stack_and_can_restart_the_job(tmp_path, alone):
     with Job(tmp_path, SCRIPT, 4, trainers=2, options=["--stall-timeout", 12]) as job:
         job.reach("step 4")
@@ -136,6 +142,7 @@ def test_scripts_that_hang_after_training_are_named_with_one_stack_for_all(tmp_p
         assert job.code is None, job.stderr
 
 
+@long
 @pytest.mark.parametrize(("number", "trainers"), [(signal.SIGINT, 3), (signal.SIGTERM, None)])
 def test_a_stopped_job_is_saved_and_goes_on_in_another_shape(tmp_path, alone, number, trainers):
     with Job(tmp_path, SCRIPT, 5, trainers=2, pservers=2) as first:
@@ -156,6 +163,7 @@ def test_a_stopped_job_is_saved_and_goes_on_in_another_shape(tmp_path, alone, nu
     assert "nothing was trained: the job had already reached step 10" in third.stderr
 
 
+@long
 def test_a_fit_with_decay_and_dropout_goes_on_with_more_servers_than_it_fills(tmp_path):
     script = """
         import sys
@@ -182,6 +190,7 @@ def test_a_fit_with_decay_and_dropout_goes_on_with_more_servers_than_it_fills(tm
     cases.assert_same_parameters(second.results()[0], run(tmp_path, script).results()[0])
 
 
+@long
 def test_a_server_that_dies_with_its_part_half_written_leaves_the_checkpoint_before(
     tmp_path, alone
 ):
@@ -208,6 +217,7 @@ def test_a_server_that_dies_with_its_part_half_written_leaves_the_checkpoint_bef
     assert [entry["step"] for entry in inspect(job.job_dir)] == [4, 10]
 
 
+@long
 def test_a_launch_falls_back_from_a_damaged_checkpoint_and_says_so(tmp_path, alone):
     job_dir = tmp_path / "job"
     for steps in (3, 6):
@@ -225,6 +235,7 @@ def test_a_launch_falls_back_from_a_damaged_checkpoint_and_says_so(tmp_path, alo
     assert "falling back to step 3" in job.stderr
 
 
+@long
 def test_credentials_are_the_owners_alone_and_appear_in_no_command_or_log(tmp_path):
     with Job(tmp_path, SCRIPT, 4, trainers=1) as job:
         job.reach("step 4")

@@ -106,6 +106,7 @@ def undisturbed(tmp_path_factory):
     return launched(tmp_path_factory.mktemp("sums"))[0]
 
 
+@pytest.mark.long
 def test_a_launch_with_a_global_norm_equals_one_process(undisturbed, tmp_path):
     assert_equal_to_rounding(undisturbed, *run(tmp_path, CLIPPED).results())
 

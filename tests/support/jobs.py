@@ -152,6 +152,12 @@ class Job:
         assert self.code is None, self.stderr
         return (self.admin("status") or {"step": -1})["step"]
 
+    def stalled_on(self):
+        """Whom a stalled job is waiting for, or None."""
+        assert self.code is None, self.stderr
+        stall = (self.admin("status") or {}).get("stall")
+        return stall and stall["waiting_for"]
+
     def processes(self):
         """The launcher's living descendants. They stay in its session even when it has died."""
         found = []

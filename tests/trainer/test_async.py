@@ -34,6 +34,7 @@ EVERYTHING = """
 """
 
 
+@long
 def test_with_no_staleness_it_equals_local_with_a_schedule_and_a_global_norm(tmp_path):
     [(weights, history, scores, step)] = run(tmp_path, EVERYTHING).results()
     job = run(tmp_path, EVERYTHING, trainers=2, pservers=2, options=[*ASYNC, "--max-staleness=0"])
@@ -136,12 +137,16 @@ FITS = """
 """
 
 
+def until_trainer_1_holds_up(job):
+    """Before that, the job may stall on servers that are compiling."""
+    job.reach("stuck")
+    until(lambda: job.stalled_on() == ["trainer 1"])
+
+
 def test_a_dead_trainers_batch_is_dealt_again_and_the_others_go_on(tmp_path):
     options = [*ASYNC, "--max-staleness=4"]
     with Job(tmp_path, FITS, 100, 0.005, "stuck", trainers=2, pservers=2, options=options) as job:
-        job.reach("stuck")
-        stall = until(lambda: job.admin("status")["stall"])
-        assert stall["waiting_for"] == ["trainer 1"]
+        until_trainer_1_holds_up(job)
         job.process("trainer", 1).kill()
         job.reach("returning")
         until(lambda: job.step() == 50)  # The whole epoch, with its replacement yet to join.
@@ -162,8 +167,7 @@ def test_the_faster_trainer_takes_more_batches(tmp_path):
 @long
 def test_a_job_that_stops_with_a_batch_missing_resumes_in_sync_mode_on_other_servers(tmp_path):
     with Job(tmp_path, FITS, 100, 0.005, "stuck", trainers=2, pservers=2, options=ASYNC) as job:
-        job.reach("stuck")
-        until(lambda: job.admin("status")["stall"])
+        until_trainer_1_holds_up(job)
         job.launcher.send_signal(signal.SIGTERM)
         assert "is saved" in job.wait().stderr
     again = run(tmp_path, FITS, 100, 0, trainers=3, pservers=3, job_dir=job.job_dir)
@@ -251,6 +255,7 @@ def test_a_server_that_lags_slows_the_senders_and_no_memory_grows(tmp_path):
     assert max(grown) < 50 << 20  # The pushes come to 1.2 GB.
 
 
+@long
 def test_a_gradient_that_is_not_finite_is_skipped_on_every_shard(tmp_path):
     script = """
         import numpy as np

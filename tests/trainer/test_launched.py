@@ -7,6 +7,7 @@ import pytest
 
 from support import scenarios
 from support.jobs import run
+from support.marks import mostly_long
 from support.training_cases import assert_same_parameters
 
 SCRIPT = """
@@ -47,7 +48,7 @@ def launched(tmp_path_factory):
     return lambda name, trainers=2: [result[name] for result in launch(trainers).results()]
 
 
-@pytest.mark.parametrize("trainers", SCENARIOS)
+@pytest.mark.parametrize("trainers", mostly_long(SCENARIOS, quick=[2]))
 def test_fit_and_evaluate_count_each_sample_once_on_every_rank(launched, trainers):
     losses, scores, parameters = scenarios.fit_and_evaluate()
     results = launched("fit_and_evaluate", trainers)

@@ -20,8 +20,9 @@ TOPOLOGIES = {
     (2, 1): ["adam_sparse", "sliced", "lstm"],
     (3, 2): ["sgd_sparse", "sliced", "total", "token_mean", "counting", "two_terms_and_a_penalty"],
 }
+MARKS = {topology: () if topology == (2, 3) else pytest.mark.long for topology in TOPOLOGIES}
 RUNS = [
-    pytest.param(topology, case, id=f"{topology[0]}+{topology[1]}-{case}")
+    pytest.param(topology, case, id=f"{topology[0]}+{topology[1]}-{case}", marks=MARKS[topology])
     for topology, cases in TOPOLOGIES.items()
     for case in cases
 ]
@@ -52,7 +53,7 @@ def test_training_gives_the_weights_of_one_process(launched, topology, case):
         assert_same_parameters(result[case][1], after)
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
+@pytest.mark.parametrize("topology", [pytest.param(t, marks=marks) for t, marks in MARKS.items()])
 def test_initial_values_do_not_depend_on_the_topology(launched, topology):
     for result in launched(*topology).results():
         for case, (before, _) in result.items():

@@ -4,22 +4,23 @@ import pytest
 import headrace as hr
 from headrace import layers as L
 
+from support.marks import mostly_long
 from support.random_programs import VOCABULARY, RandomModel, compare_with_plain, started, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*its gradient is dense")
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", mostly_long([1, 2], quick=[1]))
 def test_optimised_machine_code_equals_plain(seed):
     compare_with_plain(seed, size=4)
 
 
-@pytest.mark.parametrize("seed", range(10, 40))
+@pytest.mark.parametrize("seed", mostly_long(range(10, 40), quick=range(10, 18)))
 def test_optimised_programs_equal_plain_ones(seed, interpreted):
     compare_with_plain(seed)
 
 
-@pytest.mark.parametrize("seed", range(40, 50))
+@pytest.mark.parametrize("seed", mostly_long(range(40, 50), quick=range(40, 43)))
 def test_gradients_match_a_finite_difference_in_a_random_direction(seed, interpreted):
     model, executor = RandomModel(seed), hr.Executor()
     scope, feed = started(executor), model.feed(4)
@@ -38,7 +39,7 @@ def test_gradients_match_a_finite_difference_in_a_random_direction(seed, interpr
     np.testing.assert_allclose(slope, (above - below) / 2e-6, 1e-5, 1e-8)
 
 
-@pytest.mark.parametrize("seed", range(50, 60))
+@pytest.mark.parametrize("seed", mostly_long(range(50, 60), quick=range(50, 53)))
 def test_a_run_that_fails_in_its_last_op_has_changed_no_state(seed, interpreted):
     model, executor = RandomModel(seed, size=3), hr.Executor()
     late = L.embedding(L.data("late", [1], dtype="int64"), [VOCABULARY, 2])

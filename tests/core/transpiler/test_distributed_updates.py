@@ -10,6 +10,7 @@ from headrace import layers as L
 from headrace.core.optimizer.rates import LAST_RATE
 
 from support.combinations import Combination, assert_equal_to_rounding
+from support.marks import mostly_long
 from support.threaded import train_alone, train_in_threads
 from support.toys import column, lookup, weight
 
@@ -35,9 +36,7 @@ def assert_distributed_equals_local(case):
     assert_equal_to_rounding({name: found[name] for name in expected}, expected, case)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(k, marks=pytest.mark.long) for k in range(12, 96))]
-)
+@pytest.mark.parametrize("seed", mostly_long(range(96), quick=range(5)))
 def test_any_combination_equals_one_process_with_dense_gradients(seed):
     assert_distributed_equals_local(Combination.draw(seed))
 
