@@ -83,10 +83,11 @@ def gemm(first, last, threads, flip_a, flip_b, m, n, k, a, b, out):
     height, width, depth = maximum(m, 1), maximum(n, 1), maximum(k, 1)
     if IN_PLACE and not (own or flip_b) and (m <= 256 or k <= 96) and m * n * k > 1_000_000:
         height, width, depth = 160, 64, 96
-    size = (maximum(m, n) + 8 * parts - 1) // (8 * parts) * 8
+    by_rows = 4 * m >= 3 * n  # As other kernels share a matrix, unless that packs b too often.
+    size = ((m if by_rows else n) + 8 * parts - 1) // (8 * parts) * 8
     for part in range(first, minimum(last, parts)):
         top, bottom, left, right = 0, m, part * size, minimum(part * size + size, n)
-        if m >= n:
+        if by_rows:
             top, bottom, left, right = part * size, minimum(part * size + size, m), 0, n
         for p in range(0, maximum(k, 1), depth):
             for i in range(top, bottom, height):

@@ -1,7 +1,8 @@
 """Threads that help with large kernels. They run outside the interpreter from start to end.
 
 A kernel posts its range in parts, and then takes parts itself like any worker. So it never waits
-for a worker to wake, and the results do not depend on who did what.
+for a worker to wake, and the results do not depend on who did what. Each thread starts on its own
+stretch of the parts, where the last kernel has left its data in that thread's cache.
 """
 
 import atexit
@@ -26,18 +27,22 @@ _CELLS = [
     "UNCLAIMED",
     "UNFINISHED",
     "ASLEEP",
+    "SLOTS",  # And the cells after it. Each is 0, or one more than the number of an unclaimed part.
 ]
-_LAYOUT = f"{', '.join(_CELLS)} = range(0, {8 * len(_CELLS)}, 8)\n"
+_SLOTS_EACH = 4
+_LAYOUT = f"{', '.join(_CELLS)} = range(0, {8 * len(_CELLS)}, 8)\nEACH = {_SLOTS_EACH}\n"
 
 _TAKE_PART = """
-def take_part(board):
+def take_part(board, thread):
     if atomic_read(board + UNCLAIMED) <= 0:
         return False
-    left = atomic_add(board + UNCLAIMED, -1)
-    if left > 0:  # The task cannot end before this part does, so the board is stable.
-        count, parts = atomic_read(board + COUNT), atomic_read(board + PARTS)
-        first, last = count * (parts - left) // parts, count * (parts - left + 1) // parts
-        run_entry(atomic_read(board + TASK), atomic_read(board + WORDS), first, last)
+    if atomic_add(board + UNCLAIMED, -1) > 0:  # The task cannot end before this part does.
+        slot, slots, part = thread * EACH, read(board + THREADS) * EACH, 0
+        while not part:
+            part, slot = atomic_swap(board + SLOTS + 8 * slot, 0), (slot + 1) % slots
+        count, parts = read(board + COUNT), read(board + PARTS)
+        first, last = count * (part - 1) // parts, count * part // parts
+        run_entry(read(board + TASK), read(board + WORDS), first, last)
         atomic_add(board + UNFINISHED, -1)
     return True
 """
@@ -45,27 +50,30 @@ _SHARE = """
 def share(board, task, words, count, parts):
     if atomic_swap(board + BUSY, 1):  # Another thread's kernel has the workers.
         return 0
-    parts = minimum(parts, 4 * atomic_read(board + THREADS))
-    atomic_swap(board + TASK, task)
-    atomic_swap(board + WORDS, words)
-    atomic_swap(board + COUNT, count)
-    atomic_swap(board + PARTS, parts)
-    atomic_swap(board + UNFINISHED, parts)
+    slots = read(board + THREADS) * EACH
+    parts = minimum(parts, slots)
+    write(board + TASK, task)
+    write(board + WORDS, words)
+    write(board + COUNT, count)
+    write(board + PARTS, parts)
+    write(board + UNFINISHED, parts)
+    for part in range(parts):
+        write(board + SLOTS + 8 * (part * slots // parts), part + 1)
     atomic_swap(board + UNCLAIMED, parts)
     for _ in range(atomic_swap(board + ASLEEP, 0)):
         ring(atomic_read(board + BELL))
     while atomic_read(board + UNFINISHED):
-        if not take_part(board):
+        if not take_part(board, 0):
             yield_core()
     atomic_swap(board + BUSY, 0)
     return 1
 """
 _WORK = """
-def work(board, bell):
+def work(board, bell, thread):
     swap_denormal_flags(FLUSH_DENORMALS)
     idle = PATIENCE
     while not atomic_read(board + STOP):
-        if take_part(board):
+        if take_part(board, thread):
             idle = 0
         elif idle < PATIENCE:
             idle += 1
@@ -86,7 +94,7 @@ def compile_share() -> Native:
 
 
 def _callees() -> dict[str, Native]:
-    return {"take_part": compile_source("take_part", _LAYOUT + _TAKE_PART, ("int64",))}
+    return {"take_part": compile_source("take_part", _LAYOUT + _TAKE_PART, ("int64",) * 2)}
 
 
 class Workers:
@@ -94,16 +102,16 @@ class Workers:
         self.address = 0  # What kernels are given. With 0, they do all the work themselves.
         if count < 1:
             return
-        native = compile_source("work", _LAYOUT + _PATIENCE + _WORK, RAW[:2], _callees())
-        work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(native.address)
+        native = compile_source("work", _LAYOUT + _PATIENCE + _WORK, RAW, _callees())
+        work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(native.address)
 
         listening, self._bell = os.pipe()
-        self._board = np.zeros(len(_CELLS), np.int64)
+        self._board = np.zeros(len(_CELLS) + _SLOTS_EACH * (count + 1), np.int64)
         self._board[:2] = count + 1, self._bell
         self.address = self._board.ctypes.data
         self._threads = [
-            threading.Thread(target=work, args=(self.address, listening), daemon=True)
-            for _ in range(count)
+            threading.Thread(target=work, args=(self.address, listening, k + 1), daemon=True)
+            for k in range(count)
         ]
         for thread in self._threads:
             thread.start()
