@@ -76,6 +76,8 @@ def params(answer: list[Answer]) -> str:
     totals = ", ".join(
         f"server {server} holds {decimal(size)}" for server, size in sorted(held.items())
     )
+    if any(parameter["shape"][0] is None for parameter in answer):
+        totals += "; for the memory of hash tables, see `headrace admin tables`"
     return f"{_placement(answer)}\n{totals}"
 
 

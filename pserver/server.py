@@ -172,8 +172,10 @@ class Server:
         except (JobError, ValueError) as error:
             rpc.abort(context, error)
         del hello
-        if not context.add_callback(lambda: session.disconnect(trainer)):
-            session.disconnect(trainer)
+        # Callbacks run on gRPC's one dispatching thread, which must not wait for a session's lock.
+        parting = threading.Thread(target=session.disconnect, args=[trainer], daemon=True)
+        if not context.add_callback(parting.start):
+            parting.start()
         try:
             yield from Stream(session, trainer).serve(frames)
         except JobError as error:

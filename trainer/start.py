@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from headrace.core.checkpoint.manifest import Damaged
 from headrace.core.checkpoint.model import check_resumable
 from headrace.core.checkpoint.reading import Checkpoint
 from headrace.core.checkpoint.store import Store, find_checkpoint
@@ -52,18 +53,12 @@ def choose_start(
     store: Store | None, now: Manifest, warm: WarmStart | None, link: Path | None = None
 ) -> Start:
     """`link` is where the first of several trainers puts the warm start that all then take."""
-    if store and (saved := store.whole()):
-        checkpoint = Checkpoint(saved[-1])
-        check_resumable(checkpoint, now.model)
-        news = [f"resuming at step {checkpoint.manifest.step} from {checkpoint.path}"]
-        before = checkpoint.manifest.environment
-        if changes := [
-            f"{name} {before.get(name)} is now {value}"
-            for name, value in sorted(now.environment.items())
-            if before.get(name) != value
-        ]:
-            news.append(f"results may be rounded differently from here on: {', '.join(changes)}")
-        return Start(checkpoint.journal(), checkpoint, news=news)
+    while store and (saved := store.whole()):
+        try:
+            return _resuming(Checkpoint(saved[-1]), now)
+        except Damaged:
+            if saved[-1].exists():  # Or else an async job that is under way has replaced it.
+                raise
     if warm is None:
         return Start()
 
@@ -77,3 +72,16 @@ def choose_start(
     found = match(checkpoint, now.model, warm.skip, warm.rename, warm.grow)
     past = Journal(first_step=checkpoint.manifest.step)
     return Start(past, checkpoint, found.names, [found.report])
+
+
+def _resuming(checkpoint: Checkpoint, now: Manifest) -> Start:
+    check_resumable(checkpoint, now.model)
+    news = [f"resuming at step {checkpoint.manifest.step} from {checkpoint.path}"]
+    before = checkpoint.manifest.environment
+    if changes := [
+        f"{name} {before.get(name)} is now {value}"
+        for name, value in sorted(now.environment.items())
+        if before.get(name) != value
+    ]:
+        news.append(f"results may be rounded differently from here on: {', '.join(changes)}")
+    return Start(checkpoint.journal(), checkpoint, news=news)

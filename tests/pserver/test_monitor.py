@@ -1,9 +1,11 @@
-"""Whom a server says that the job is waiting for."""
+"""What a server says of itself and its job, while it or a trainer is held up."""
 
 import threading
+import time
 
 import pytest
 
+from headrace import Admin
 from headrace.proto.admin_pb2 import Sighting
 from headrace.pserver import server
 from headrace.pserver.shard import Shard
@@ -48,3 +50,11 @@ def test_it_waits_for_a_finished_trainer_until_that_has_exited(rig):
     assert awaited(rig) == ["trainer 0"]
     rig.server.trainer_exited(0)
     assert awaited(rig) == []
+
+
+def test_it_answers_when_a_trainer_goes_while_its_shard_is_being_saved(rig):
+    client = rig.client()
+    with rig.server.models[0].session.at(0, keep_holding=False):
+        client.disconnect()
+        time.sleep(0.2)
+        assert Admin(rig.folder.path, endpoint=rig.endpoint).status()["step"] == 0

@@ -8,6 +8,7 @@ import pytest
 
 import headrace as hr
 from headrace import optimizer
+from headrace.core.checkpoint.reading import Checkpoint
 from headrace.deploy.inspection import inspect
 from headrace.trainer import seen
 
@@ -210,6 +211,19 @@ def test_a_fit_that_was_cut_short_raises_the_same_error_again(tmp_path):
             trainer.step(feed(DATA))
     assert errors[0] == errors[1]
     assert errors[0][1] == 3
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_read_is_not_damaged(tmp_path, monkeypatch):
+    """A trainer that joins an async job reads it while the others train on."""
+    before, journal = fitted(tmp_path), Checkpoint.journal
+
+    def replaced_meanwhile(checkpoint):
+        monkeypatch.setattr(Checkpoint, "journal", journal)
+        checkpoint.path.rename(checkpoint.path.with_name("000009"))
+        return journal(checkpoint)
+
+    monkeypatch.setattr(Checkpoint, "journal", replaced_meanwhile)
+    assert fitted(tmp_path) == before
 
 
 def test_a_folder_takes_one_live_trainer(tmp_path):

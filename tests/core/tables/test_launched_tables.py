@@ -66,6 +66,7 @@ def test_an_operator_sees_rows_memory_and_what_has_come_and_gone(job):
     assert tables["free"]["pending"] == 0 < tables["choosy"]["pending"] <= 2048
     assert f"{tables['free']['rows']:,}" in seen["shown"]["tables"]
     assert "by hash" in seen["shown"]["params"]
+    assert "see `headrace admin tables`" in seen["shown"]["params"]
     [free] = [x for x in seen["params"] if x["name"] == "free"]
     assert (free["shape"], free["norm"]) == ([None, 4], pytest.approx(np.linalg.norm(rows["free"])))
     assert_array_equal(*seen["rows"])
