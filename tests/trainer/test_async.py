@@ -157,6 +157,18 @@ def test_a_dead_trainers_batch_is_dealt_again_and_the_others_go_on(tmp_path):
 
 
 @long
+def test_a_frozen_trainer_is_replaced_alone(tmp_path):
+    options = [*ASYNC, "--lease-seconds=6"]
+    with Job(tmp_path, BY_HAND, trainers=2, pservers=2, options=options) as job:
+        job.reach("idle")
+        job.process("trainer", 1).suspend()
+        until(lambda: "restart 1" in job.stderr)
+        job.resume("idle")
+        assert job.wait().results() == [[1] * 30] * 2
+    assert "trainer 1 is frozen; restart 1 of 10, while the others go on" in job.stderr
+
+
+@long
 def test_the_faster_trainer_takes_more_batches(tmp_path):
     job = run(tmp_path, FITS, 200, 0.02, trainers=2, pservers=2, options=ASYNC)
     (counts, fast), (_, slow) = job.results()
