@@ -30,6 +30,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_it_learns_three_classes_under_a_launch(folder):
     job = run(folder, EXAMPLE, "--data", folder, trainers=2, pservers=1)
     assert job.code == 0, job.stderr

@@ -17,6 +17,7 @@ def text(count, seed):
     )
 
 
+@pytest.mark.long
 def test_it_learns_to_remember_a_word_alone_and_under_a_launch(tmp_path):
     (tmp_path / "ptb.train.txt").write_text(text(960, 0))
     (tmp_path / "ptb.test.txt.gz").write_bytes(gzip.compress(text(50, 1).encode()))

@@ -11,6 +11,7 @@ recommender = imported("recommender")
 CLEAN = [(f"{k}", f"{k + 7}") for k in range(5)], 2.5  # The pairs, and their mean rating.
 
 
+@pytest.mark.long
 def test_it_learns_tastes_alone_and_ends_the_same_under_a_launch(tmp_path):
     """Users and items are of two kinds, so no user's or item's mean says anything."""
     pairs = np.argwhere(np.ones((40, 50)))

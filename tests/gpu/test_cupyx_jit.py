@@ -46,6 +46,7 @@ def transpile(kernel, signature):
     return _compile.transpile(function, ["__device__"], "numpy", types, None).code
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:cupyx.jit.rawkernel is experimental")
 def test_it_takes_every_kernel_of_the_ops_and_the_conformance_models(interpreted, monkeypatch):
     used, original = set(), Interpreted.kernel
