@@ -4,6 +4,8 @@ For n tags its parameter is [n + 2, n]: the scores for starting with each tag, t
 it, and then in row i those for going on from tag i.
 """
 
+import numpy as np
+
 from headrace.core.ir import unique_name
 from headrace.core.ir.variable import Variable
 from headrace.core.layers.arithmetic import equal, exp, log, matmul
@@ -20,7 +22,7 @@ from headrace.core.layers.sequence import (
     sequence_unpad,
 )
 from headrace.core.layers.shaping import reshape, split, unsqueeze
-from headrace.core.layers.tensor import zeros_like
+from headrace.core.layers.tensor import assign, zeros_like
 from headrace.core.param_attr import ParamAttrLike
 
 __all__ = ["crf_decoding", "linear_chain_crf"]
@@ -77,11 +79,12 @@ def crf_decoding(
         forward.update_memory(reaching, reduce_max(unsqueeze(best, 2) + moves, 1))
         forward.output(best)
     from_the_end, last = sequence_reverse(forward.results()[0]), zeros_like(first) + end
-    backward = DynamicRNN()
+    backward, every_tag = DynamicRNN(), assign(np.arange(tags, dtype=np.int64)[None])
     with backward.block():
         best, leaving = backward.step_input(from_the_end), backward.memory(last)
         tag = unsqueeze(argmax(best + leaving, 1), 1)
-        hot = one_hot(tag, tags).astype(input.dtype)
+        # Unlike `one_hot` this checks no range, for which a GPU would be waited for at each step.
+        hot = equal(tag, every_tag).astype(input.dtype)
         backward.update_memory(leaving, matmul(hot, moves, transpose_y=True))
         backward.output(tag)
     path = sequence_reverse(backward.results()[0])
