@@ -1,7 +1,7 @@
 import pytest
 
 from conformance.check import check
-from conformance.models import MODELS, family_of
+from conformance.models import MODELS, QUICK, family_of
 from support.jobs import run
 from support.marks import mostly_long
 
@@ -11,7 +11,7 @@ def test_training_gives_the_losses_and_weights_that_fluid_gave(name, interpreted
     check(name)
 
 
-@pytest.mark.parametrize("name", mostly_long(MODELS, quick=["line", "dynamic_rnn_lstm"]))
+@pytest.mark.parametrize("name", mostly_long(MODELS, QUICK))
 def test_machine_code_gives_them_too(name):
     check(name)
 

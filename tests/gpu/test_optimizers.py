@@ -15,11 +15,12 @@ def trained(case, place):
         return dict(trainer.parameters)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case",
     [
         Combination("adamw", "ftrl", "global norm", "l1", "warm-up", lazy=True, accumulate=2),
-        pytest.param(Combination("adadelta", None, "norm", accumulate=3), marks=pytest.mark.long),
+        Combination("adadelta", None, "norm", accumulate=3),
     ],
     ids=lambda case: case.method,
 )

@@ -11,6 +11,7 @@ import pytest
 import headrace as hr
 from headrace.core.backends.cuda import discovery
 
+from conformance.models import MODELS, QUICK
 from gpu.tools import needed
 from support.jobs import Job, run
 
@@ -18,21 +19,21 @@ ROOT = Path(__file__).parents[2]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.parametrize("models", [QUICK, pytest.param(MODELS, marks=pytest.mark.long)])
 def test_two_gpu_trainers_and_two_servers_end_with_the_weights_that_fluid_gave(
-    tmp_path, child_environment
+    tmp_path, child_environment, models
 ):
     script = """
         import os, sys
         from conformance.check import check
-        from conformance.models import MODELS
         from support.jobs import pause, report
 
-        for name in MODELS:
+        for name in sys.argv[1:]:
             check(name, device=None)
         report(("cupy" in sys.modules, os.environ["CUDA_VISIBLE_DEVICES"]))
         pause("trained")
     """
-    with Job(tmp_path, script, trainers=2, pservers=2, env=child_environment) as job:
+    with Job(tmp_path, script, *models, trainers=2, pservers=2, env=child_environment) as job:
         job.reach("trained")
         for server in (job.process("pserver", rank) for rank in range(2)):
             assert server.environ()["CUDA_VISIBLE_DEVICES"] == ""
@@ -78,6 +79,7 @@ def test_a_benchmark_workload_trains_with_one_wait_a_step(name, place, machine, 
     assert machine.counts["waits"] == 1 + measure.ROUNDS  # One is for the initialisation.
 
 
+@pytest.mark.long
 def test_the_gpu_command_says_in_one_line_that_there_is_no_gpu(tmp_path):
     job = run(tmp_path, ROOT / "benchmarks" / "on_gpu.py", env=NO_GPU)
     [line] = job.stderr.splitlines()

@@ -8,11 +8,12 @@ from headrace import layers
 from headrace.core.backends.cuda import transfers
 
 from conformance.check import check
-from conformance.models import MODELS, batches
+from conformance.models import MODELS, QUICK, batches
 from support import training_cases
+from support.marks import mostly_long
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_long(MODELS, QUICK))
 def test_training_gives_the_losses_and_weights_that_fluid_gave(name, place):
     check(name, place)
 
@@ -27,9 +28,10 @@ def trained(model, rule, place, count=8):
         return dict(trainer.parameters)
 
 
-@pytest.mark.parametrize(
-    "case", ["momentum_sparse", "lazy_adam", "padding", "counting", "table_read_twice", "lstm"]
-)
+CASES = ["momentum_sparse", "lazy_adam", "padding", "counting", "table_read_twice", "lstm"]
+
+
+@pytest.mark.parametrize("case", mostly_long(CASES, quick=["lazy_adam"]))
 def test_the_gpu_ends_with_the_cpus_weights(case, place):
     found, expected = (trained(*training_cases.CASES[case], p) for p in (place, hr.CPUPlace()))
     training_cases.assert_same_parameters(found, expected)
@@ -75,10 +77,11 @@ def counted_step(name, place, machine, repeats=1):
     return machine.counts.copy()
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_step_waits_only_to_fetch_the_loss(name, place, machine):
+@pytest.mark.parametrize("name", mostly_long(MODELS, QUICK))
+def test_a_step_waits_only_to_fetch_the_loss_and_to_choose_a_branch(name, place, machine):
     counts = counted_step(name, place, machine)
-    assert (counts["waits"], counts["downloads"]) == (1, 1)
+    branches = 2 if name == "branch_on_the_batch" else 0
+    assert (counts["waits"], counts["downloads"]) == (1 + branches, 1)
 
 
 def test_an_lstm_takes_no_more_launches_for_longer_sequences(place, machine):

@@ -14,6 +14,7 @@ import numpy as np
 RECORDS = Path(__file__).parent.with_name("records")
 VOCABULARY = 23
 MODELS = {}
+QUICK = ["line", "dynamic_rnn_lstm"]  # Those that a default run of the tests compiles.
 
 
 def batches(sample):

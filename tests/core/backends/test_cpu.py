@@ -86,20 +86,21 @@ def test_kernels_give_the_same_bits_on_any_number_of_threads(backends):
         (1, 1, 1),
         (201, 331, 97),
         (700, 65, 90),
-        (17, 19, 20_000),
+        pytest.param(17, 19, 20_000, marks=pytest.mark.long),
         (5, 603, 2100),
         (603, 5, 2100),
     ],
 )
 def test_matmuls_are_exact_for_whole_numbers_however_they_are_tiled(backends, dtype, m, n, k):
     a, b = (normal(*shape).round().astype(dtype) for shape in ((m, k), (k, n)))
+    expected = np.append(a @ b, [np.nan] * 8)
     for backend, thin, flip_a, flip_b in product(backends, (False, True), (0, 1), (0, 1)):
         out = np.full(m * n + 8, np.nan, dtype)
         operands = (a.T if flip_a else a).ravel(), (b.T if flip_b else b).ravel()
         gemm = backend.gemm(dtype, thin)
         with backend.running():
             gemm(flip_a, flip_b, m, n, k, *operands, out[: m * n])
-        assert_array_equal(out, [*(a @ b).ravel(), *[np.nan] * 8])
+        assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize(
