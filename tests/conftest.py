@@ -3,6 +3,7 @@ import signal
 import pytest
 
 import headrace as hr
+from headrace.core.ops.registry import CUSTOM, OPS
 
 
 def pytest_configure():
@@ -19,6 +20,14 @@ def fresh_programs():
         hr.unique_name.guard(),
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_custom_ops():
+    """An op that a test defines would otherwise be there for every later test."""
+    yield
+    for name in [name for name in OPS if name.startswith(CUSTOM)]:
+        del OPS[name]
 
 
 @pytest.fixture

@@ -22,11 +22,9 @@ X = normal(3, 4)
 
 @pytest.fixture(autouse=True)
 def manual(tmp_path):
-    known, script = set(OPS), tmp_path / "ops.py"
+    script = tmp_path / "ops.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)))
-    yield SimpleNamespace(**runpy.run_path(script))
-    for name in OPS.keys() - known:
-        del OPS[name]
+    return SimpleNamespace(**runpy.run_path(script))
 
 
 def test_a_composed_op_has_a_gradient_and_keeps_sequences(manual, interpreted):

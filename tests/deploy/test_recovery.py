@@ -134,6 +134,7 @@ def test_a_stall_names_the_trainer_with_its_stack_and_can_restart_the_job(tmp_pa
     assert "/grpc/" not in job.stderr
 
 
+@long
 def test_scripts_that_hang_after_training_are_named_with_one_stack_for_all(tmp_path):
     script = SCRIPT + "    import time; time.sleep(1000)"
     shown = f'trainer 0, trainer 1:\n  File "{{}}", line {len(script.splitlines())} in <module>\n'
