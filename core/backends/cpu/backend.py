@@ -115,6 +115,7 @@ class CpuBackend(Backend):
 def _compile_kernel(kernel: Kernel, signature: Signature) -> Native:
     """One lane does all the work, so that LLVM sees plain inner loops and vectorises them."""
     body = re.sub(r"range\(lane, (.*), lanes\)", r"range(\1)", kernel.body)
+    # Only LLVM's own maximum vectorises along a row; see `intrinsics.extreme`.
     body = re.sub(r"\b(\w+) = maximum\(\1,", r"\1 = running_maximum(\1,", body)
     source = "\n".join(
         [

@@ -164,11 +164,11 @@ def swap_denormal_flags(typing: Any, flags: Any) -> Any:
 
 @intrinsic
 def blas_gemm(typing: Any, *kinds: Any) -> Any:
-    """(flip_a, flip_b, m, n, k, lda, ldb, ldc, a, b, c, add): c = a @ b, or c += a @ b.
+    """(flip_a, flip_b, m, n, k, lda, ldb, ldc, a, b, c): c = a @ b.
 
     The matrices are row-major. BLAS is column-major, and sees that as c.T = b.T @ a.T.
     """
-    array = kinds[-2]
+    array = kinds[-1]
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         args = cgutils.unpack_tuple(builder, packed[0])
@@ -184,8 +184,8 @@ def blas_gemm(typing: Any, *kinds: Any) -> Any:
         m, n, k = (cell(builder.trunc(size, _INT)) for size in args[2:5])
         # BLAS refuses a stride of 0, even for an empty matrix.
         lda, ldb, ldc = (either(size, builder.trunc(size, _INT), _INT(1)) for size in args[5:8])
-        a, b, c = args[8:11]
-        beta = either(args[11], real(1), real(0))
+        a, b, c = args[8:]
+        beta = cell(real(0))
         arguments = [mode_b, mode_a, n, m, k, cell(real(1)), b, ldb, a, lda, beta, c, ldc]
         _call(builder, f"headrace_gemm_{array.dtype.name}", arguments)
 

@@ -1,5 +1,6 @@
 """The innermost loops of a thin matrix product, as LLVM IR: numba has no way to name a vector."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -44,6 +45,45 @@ def scratch_like(typing: Any, data: Any, count: Any) -> Any:
         return memory
 
     return data(data, types.int64), generate
+
+
+@intrinsic
+def fetch(typing: Any, data: Any, index: Any) -> Any:
+    """Ask for an element's cache line. It need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = builder.bitcast(builder.gep(args[0], args[1:]), ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [line.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
+
+    return types.void(data, types.int64), generate
+
+
+@intrinsic
+def transpose_8_by_4(
+    typing: Any, source: Any, source_row: Any, target: Any, target_row: Any
+) -> Any:
+    """Rows k and k + 4 share a vector, so that each shuffle stays within its halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row(data: Any, stride: Any, k: int, length: int) -> Any:
+            start = builder.gep(data, [builder.mul(_LONG(k), stride)])
+            return builder.bitcast(start, ir.VectorType(data.type.pointee, length).as_pointer())
+
+        def shuffled(pair: list[Any], order: Iterable[int]) -> Any:
+            return builder.shuffle_vector(*pair, ir.VectorType(_INT, 8)(list(order)))
+
+        rows = [builder.load(row(args[0], args[1], k, 4), align=1) for k in range(8)]
+        rows = [shuffled(rows[k::4], range(8)) for k in range(4)]
+        for half in (0, 2):
+            order = [half + k for k in (0, 8, 1, 9, 4, 12, 5, 13)]
+            pairs = [shuffled(rows[:2], order), shuffled(rows[2:], order)]
+            for odd in (0, 1):
+                column = shuffled(pairs, (2 * odd + k for k in (0, 1, 8, 9, 4, 5, 12, 13)))
+                builder.store(column, row(args[2], args[3], half + odd, 8), align=1)
+
+    return types.void(source, types.int64, target, types.int64), generate
 
 
 class _Emitter:

@@ -89,6 +89,7 @@ def test_kernels_give_the_same_bits_on_any_number_of_threads(backends):
         pytest.param(17, 19, 20_000, marks=pytest.mark.long),
         (5, 603, 2100),
         (603, 5, 2100),
+        (1700, 137, 261),
     ],
 )
 def test_matmuls_are_exact_for_whole_numbers_however_they_are_tiled(backends, dtype, m, n, k):
