@@ -203,15 +203,20 @@ def test_each_mistake_is_told_its_cause(tmp_path, days, monkeypatch):
     told("built again needs a new Trainer", trainer.predict, train, names["eta"])
 
 
-def test_a_warm_start_names_the_fields_that_were_worked_out_again(tmp_path, days, capsys):
+def test_a_warm_start_refuses_fields_that_were_worked_out_again(tmp_path, days):
     loss = layers.mse_loss(layers.fc(layers.data("km", [1]), 1), layers.data("minutes", [1]))
-    for day, options in zip(days, ("job_dir", "init_from"), strict=True):
+
+    def fit(day, **options):
         km = data.standardized(data.read(day), data.Numbers("km"))
         rows = data.Dataset(day, {"km": km, "minutes": data.Label("minutes")})
-        with hr.Trainer(loss, hr.optimizer.SGD(0.1), **{options: tmp_path / "job"}) as trainer:
+        with hr.Trainer(loss, hr.optimizer.SGD(0.1), **options) as trainer:
             trainer.fit(rows, batch_size=1000)
-            trainer.fit(rows, batch_size=1000)
-    assert capsys.readouterr().err.count("the fields ['km'] differ") == 1
+            return trainer.global_step
+
+    steps = fit(days[0], job_dir=tmp_path / "job")
+    with pytest.raises(hr.CheckpointError, match=r"the fields \['km'\] differ"):
+        fit(days[1], init_from=tmp_path / "job")
+    assert fit(days[1], init_from=tmp_path / "job", redefine="km") > steps
 
 
 @pytest.mark.parametrize("saves", [False, True])
@@ -228,6 +233,9 @@ def test_an_interrupt_in_a_later_cell_lets_the_step_finish(tmp_path, saves):
             trainer.fit([([1.0],)] * 4, batch_size=1)
         assert (trainer.global_step, trainer.parameters["b"].item()) == (1, -1)
         assert bool(list(tmp_path.glob("checkpoints/*/0*"))) == saves
+        with pytest.raises(KeyboardInterrupt):
+            trainer.step({"x": [[1.0]]})
+        assert (trainer.global_step, trainer.parameters["b"].item()) == (2, -2)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

@@ -47,7 +47,7 @@ class Calls:
             share.checksum = checksum(feed)
         if record := self._replay.recorded(call):
             return self._replay.recorded_loss(record, share)
-        with self._making(call):
+        with self._group.interruptible(), self._making(call):
             if self._group.is_async:
                 self.turn()
             self.run_step(feed, share)

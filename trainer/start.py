@@ -10,6 +10,7 @@ from headrace.core.checkpoint.model import check_resumable
 from headrace.core.checkpoint.reading import Checkpoint
 from headrace.core.checkpoint.store import Store, find_checkpoint
 from headrace.core.checkpoint.warm_start import match
+from headrace.core.errors import CheckpointError
 from headrace.proto.checkpoint_pb2 import Manifest
 from headrace.proto.journal_pb2 import Journal
 from headrace.trainer.sources import FIELD, Batches
@@ -39,14 +40,20 @@ class Start:
     def step(self) -> int:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
-    def redefined_fields(self, data: Batches) -> list[str]:
-        """Those that differ from the ones which the weights of a warm start were last fitted on."""
+    def check_fields(self, data: Batches, redefine: Sequence[str]) -> None:
+        """The weights of a warm start mean something only with the fields they were fitted on."""
         if self.checkpoint is None or self.resumed:
-            return []
+            return
         fits = [x.call for x in self.checkpoint.journal().records if x.call.name == "fit"]
         before = {k: x for fit in fits for k, x in fit.arguments.items() if k.startswith(FIELD)}
         now = data.identity() if before else {}
-        return [k.removeprefix(FIELD) for k in sorted(before) if now.get(k, before[k]) != before[k]]
+        differing = {k.removeprefix(FIELD) for k in before if now.get(k, before[k]) != before[k]}
+        if names := sorted(differing.difference(redefine)):
+            raise CheckpointError(
+                f"the fields {names} differ from those that the weights of init_from were trained "
+                "on, as with another vocabulary or mean; keep that job's fields, or give Trainer "
+                f"redefine={names} if the weights may adapt to the new ones"
+            )
 
 
 def choose_start(

@@ -63,7 +63,8 @@ class Trainer:
 
     `init_from` is another job's folder or checkpoint, to take the weights, the optimizer's state
     and the step from. What does not match must be listed in `skip` (names or patterns), `rename`
-    (from old names to new) or `grow` (parameters that have gained rows).
+    (from old names to new), `grow` (parameters that have gained rows) or `redefine` (fields of
+    `headrace.data` that now read their columns differently).
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Trainer:
         skip: Iterable[str] = (),
         rename: Mapping[str, str] | None = None,
         grow: Iterable[str] = (),
+        redefine: Iterable[str] = (),
     ) -> None:
         if not isinstance(loss, Variable) or not isinstance(optimizer, Optimizer):
             raise TypeError(
@@ -96,7 +98,7 @@ class Trainer:
         if os.environ.get(ROLE) == PLANNER:  # Before the device, which this host may lack.
             raise Planned(program)
         executor = Executor(choose_place(device))
-        self._loss, self._seed = loss, seed
+        self._loss, self._seed, self._redefine = loss, seed, _listed(redefine)
         self._task = Task(program, loss.name, executor, warm, checkpoint_seconds, keep_checkpoints)
         self._group = _join(self._task, None if job_dir is None else as_path(job_dir))
         self._calls = Calls(self._group)
@@ -188,13 +190,8 @@ class Trainer:
             if isinstance(callback, Callback):
                 callback.start(goals)
 
-        start = self._group.start
-        is_first = self.rank == 0 and self.global_step == start.step
-        if is_first and (redefined := start.redefined_fields(data)):
-            say(
-                f"WARNING: the fields {redefined} differ from those that the weights of init_from "
-                "were trained on, as with another vocabulary or mean; keep that job's fields"
-            )
+        if self.global_step == self._group.start.step:
+            self._group.start.check_fields(data, self._redefine)
         self._reading = reading
         return Fit(
             data=data,

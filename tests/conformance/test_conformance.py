@@ -21,12 +21,12 @@ def test_machine_code_gives_them_too(name):
 def test_two_trainers_and_three_servers_give_the_weights_that_fluid_gave(family, tmp_path):
     script = """
         import sys
-        import headrace as hr
         from conformance.check import check
+        from headrace.core import executor
         from support.interpreted import backend
         from support.jobs import report
 
-        hr.core.executor.backend_for = lambda place: backend()
+        executor.backend_for = lambda place: backend()
         report([check(name) or name for name in sys.argv[1:]])
     """
     names = [name for name, build in MODELS.items() if family_of(build) == family]
