@@ -1,6 +1,7 @@
 """Turning what users have into feeds, and checking feeds before any kernel sees them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -67,9 +68,10 @@ def column(variable: Variable, samples: Sequence[Any] | HostArray) -> LoDTensor:
 
 
 def _joined(sequences: Iterable[Any]) -> Sequence[Any] | HostArray:
-    filled = [sequence for sequence in sequences if len(sequence)]
-    if all(isinstance(x, np.ndarray) for x in filled) and len({x.shape[1:] for x in filled}) == 1:
-        return np.concatenate(filled)
+    filled = list(filter(len, sequences))
+    if set(map(type, filled)) == {np.ndarray}:
+        with suppress(ValueError):  # Their rows differ in shape, which the caller will say.
+            return np.concatenate(filled)
     return list(chain.from_iterable(filled))
 
 
