@@ -18,6 +18,8 @@ from headrace.proto.service_pb2 import Frame
 FRAME_BYTES = 4 << 20  # Each frame costs about 0.3 ms in gRPC; larger ones leave too late.
 MOST_TENSORS = 1 << 17  # In one message.
 DATA, ROWS = 0, 1  # The parts of a gradient.
+# Added to a tensor's part, these give the recipe for sums of its rows, which stand in for them.
+BOUNDS, PICKS = MOST_TENSORS, 2 * MOST_TENSORS
 _MOST_CHUNKS = 1024  # Keeps the header small when there are many tiny tensors.
 _DTYPES = {
     name: np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool", "uint8")

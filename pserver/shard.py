@@ -14,12 +14,13 @@ from headrace.core.executor import Executor
 from headrace.core.ir.program import Program
 from headrace.core.ir.variable import Variable, VarType
 from headrace.core.orders import Override
-from headrace.core.primitives.indices import checked
+from headrace.core.primitives.indices import checked, composed
+from headrace.core.primitives.pooling import Pooling
 from headrace.core.scope import DeviceTensor, Scope
 from headrace.core.tables.stored import Column
 from headrace.core.tensors import SelectedRows
 from headrace.core.transpiler.plan import Plan
-from headrace.proto.frames import DATA, ROWS, Key, Message, ProtocolError
+from headrace.proto.frames import BOUNDS, DATA, PICKS, ROWS, Key, Message, ProtocolError
 from headrace.proto.service_pb2 import Pull
 from headrace.pserver.tables import MOST_BYTES, HeldTable
 
@@ -68,6 +69,19 @@ class Shard:
             matrix = matrix.take(checked(f"{name!r} row", len(matrix), None, rows), axis=0)
         return matrix.ravel()
 
+    def answer(self, key: Key, pull: Message) -> HostArray:
+        """The rows that a pull lists under this key, or the sums that it has a recipe for."""
+        name, rows, pooling = key[0], pull.tensors.get(key), _recipe(key, pull)
+        if pooling is None or rows is None:
+            return self.read(name, rows, pull.header.pull.view)
+        if name in self.tables or rows.dtype != np.int64:
+            return self._summed(name, self.read(name, rows, pull.header.pull.view), pooling)
+        matrix = self._matrix(name)  # Its rows are summed where they are.
+        pooling.check(len(rows), matrix.shape[1] * matrix.itemsize)
+        rows = checked(f"{name!r} row", len(matrix), None, rows)
+        in_place = Pooling(pooling.bounds, composed(rows, pooling.picks))
+        return in_place.of(matrix.ravel(), matrix.shape[1])
+
     def squares(self, name: str) -> float:
         if name in self.tables:
             return self.tables[name].column.table.squares()
@@ -89,7 +103,8 @@ class Shard:
             matrix[rows] = data.reshape(len(rows), matrix.shape[1])
 
     def check_push(self, push: Message) -> None:
-        """Row numbers are checked as they are fed, which is also before any weight changes."""
+        """It also works out the gradients that came as sums. Row numbers are checked as they are
+        fed, which is before any weight changes too."""
         if not 0 <= (weight := push.header.end_of_push.share.weight) < math.inf:
             raise ProtocolError(f"a push has the weight {weight}")
         for name, (share, *_) in self._shares.items():
@@ -97,6 +112,8 @@ class Shard:
             data, rows = push.tensors.get((name, DATA)), push.tensors.get((name, ROWS))
             if data is None or (rows is None) == (share.type is VarType.SELECTED_ROWS):
                 raise ProtocolError(f"a push lacks the gradient of {name!r}, or its rows")
+            if data.dtype == share.dtype and (pooling := _recipe((name, DATA), push)):
+                data = push.tensors[name, DATA] = self._summed(name, data, pooling)
             size = (height if rows is None else len(rows)) * math.prod(row_shape)
             if (data.dtype, len(data)) != (share.dtype, size):
                 raise ProtocolError(
@@ -128,12 +145,22 @@ class Shard:
         tracing.record("update", "compute", began, step=self.step)
         tracing.flush()
 
+    def _summed(self, name: str, rows: HostArray, pooling: Pooling) -> HostArray:
+        width = self.plan.placements[name].width
+        pooling.check(len(rows) // width, width * rows.itemsize)
+        return pooling.of(rows, width)
+
     def _matrix(self, name: str) -> HostArray:
         held = self._scope.find_var(name)
         if not isinstance(held, DeviceTensor):
             raise ProtocolError(f"server {self.server} holds no part of {name!r}")
         matrix: HostArray = held.array.reshape(held.dims[0], -1)
         return matrix
+
+
+def _recipe(key: Key, message: Message) -> Pooling | None:
+    bounds, picks = (message.tensors.get((key[0], key[1] + k)) for k in (BOUNDS, PICKS))
+    return None if bounds is None or picks is None else Pooling(bounds, picks)
 
 
 def _gradient(

@@ -5,7 +5,6 @@ is being applied, and queues stay bounded.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -56,11 +55,8 @@ class Stream:
                 if len(header.pull.parameters) > MOST_TENSORS:
                     raise ProtocolError(f"it asks for more than {MOST_TENSORS:,} tensors")
                 session.wait_for_turn(self._trainer)  # One that has left waits for the rest.
-                read = partial(self._shard.read, view=header.pull.view)
-                yield from self._reply(
-                    ((name, k), read(name, message.tensors.get((name, k))))
-                    for k, name in enumerate(header.pull.parameters)
-                )
+                keys = ((name, k) for k, name in enumerate(header.pull.parameters))
+                yield from self._reply((key, self._shard.answer(key, message)) for key in keys)
             case "end_of_push" | "assign":
                 session.arrive(message)
                 self._waited += perf_counter() - self._heard

@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,14 +12,16 @@ from headrace.core.backends.base import HostArray
 from headrace.core.errors import JobError, PeerLost
 from headrace.core.ir.program import Program
 from headrace.core.primitives.indices import Index
+from headrace.core.primitives.pooling import Pooling
+from headrace.core.primitives.remote import Wanted
 from headrace.core.tables.stored import RowChoice, View
 from headrace.core.transpiler.plan import Plan
 from headrace.proto import service_pb2 as pb
-from headrace.proto.frames import DATA, ROWS, Destination, Key, Message
+from headrace.proto.frames import BOUNDS, DATA, PICKS, ROWS, Destination, Key, Message
 from headrace.proto.journal_pb2 import Call, Journal, Share, Tally
 from headrace.trainer.clock import Clock
 from headrace.trainer.connection import Connection
-from headrace.trainer.routing import Request, by_server, rows_at, split
+from headrace.trainer.routing import PooledRequest, Request, by_server, pays, rows_at, split
 
 
 class Client:
@@ -107,19 +109,16 @@ class Client:
     def by_server(self, name: str, rows: Index, places: Index) -> tuple[Index, Index]:
         return by_server(self.plan.placements[name], rows, places)
 
-    def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
+    def pull(self, wanted: Sequence[Wanted]) -> list[HostArray]:
         """Whole parameters are valid until they next change; rows are the caller's to keep."""
-        requests = [
-            Request(self.plan.placements[name], rows, self._target(name, rows))
-            for name, rows in wanted
-        ]
+        requests = list(map(self._request, wanted))
         due = [r for r in requests if r.rows is not None or r.placement.name not in self._current]
         if due:
             self._fetch(due)
         self._current.update(
             r.placement.name for r in due if r.result is self._whole.get(r.placement.name)
         )
-        return [request.result for request in requests]
+        return [request.value() for request in requests]
 
     def push(self, name: str, rows: Index | None, gradient: HostArray) -> None:
         placement = self.plan.placements[name]
@@ -130,6 +129,23 @@ class Client:
                 if local is not None:
                     connection.add(self.step, (name, ROWS), local)
                 connection.add(self.step, (name, DATA), rows_at(placement, gradient, part))
+
+    def push_sums(
+        self, name: str, rows: Index, gradient: HostArray, terms: HostArray, pooling: Pooling
+    ) -> None:
+        placement = self.plan.placements[name]
+        count, parts = len(terms) // placement.width, split(placement, rows)
+        if not pays(placement, parts, len(rows), count, len(pooling.picks) + len(rows)):
+            self.push(name, rows, gradient)
+            return
+        terms = terms.copy()  # It must last until the message ends.
+        with self._clock.during("network", "push", parameter=name, bytes=terms.nbytes):
+            for server, (local, places) in parts.items():
+                assert local is not None
+                bounds, picks = pooling.only_sums(cast(slice, places))
+                tensors = {ROWS: local, DATA: terms, BOUNDS: bounds, PICKS: picks.copy()}
+                for part, tensor in tensors.items():
+                    self._connections[server].add(self.step, (name, part), tensor)
 
     def end_push(
         self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
@@ -196,6 +212,12 @@ class Client:
                 self._connections[server].send(self.step, body, [((name, 0), buckets)])
             return [self._reply(server).tensors[name, 0] for server in servers]
 
+    def _request(self, wanted: Wanted) -> Request:
+        placement = self.plan.placements[wanted[0]]
+        if len(wanted) == 3:
+            return PooledRequest(placement, *wanted[1:])
+        return Request(placement, wanted[1], self._target(*wanted))
+
     def _target(self, name: str, rows: Index | None) -> HostArray:
         placement = self.plan.placements[name]
         if name in self._whole and rows is None:
@@ -216,12 +238,9 @@ class Client:
             for server, (connection, share) in enumerate(
                 zip(self._connections, shares, strict=True)
             ):
-                local = (((r.placement.name, k), r.parts[server][0]) for k, r in enumerate(share))
                 names = [r.placement.name for r in share]
                 body = pb.Frame(pull=pb.Pull(parameters=names, view=self._view))
-                connection.send(
-                    self.step, body, [(key, rows) for key, rows in local if rows is not None]
-                )
+                connection.send(self.step, body, _asking(share, server))
             for server, share in enumerate(shares):
                 self._receive(server, share)
 
@@ -264,6 +283,15 @@ class Client:
                 self._on_loss(error)
             self.abandon(str(error) or "an exchange with the servers was interrupted")
             raise
+
+
+def _asking(requests: Sequence[Request], server: int) -> Iterator[tuple[Key, HostArray]]:
+    for k, request in enumerate(requests):
+        name, (rows, _) = request.placement.name, request.parts[server]
+        if rows is not None:
+            yield (name, k), rows
+        if recipe := request.recipe(server):
+            yield from (((name, k + BOUNDS), recipe.bounds), ((name, k + PICKS), recipe.picks))
 
 
 def _index(rows: RowChoice) -> Index | None:

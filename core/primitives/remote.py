@@ -11,6 +11,10 @@ from headrace.core.graph.nodes import Contributions, Node, emit, record
 from headrace.core.graph.values import Rows, Value, like
 from headrace.core.primitives.basic import Host
 from headrace.core.primitives.indices import Index
+from headrace.core.primitives.pooling import Pooling
+
+POOLED = 3  # The inputs of a pull of sums: the rows, and the bounds and picks of a `Pooling`.
+Wanted = tuple[str, Index | None] | tuple[str, Index, Pooling]
 
 
 class Link(Protocol):
@@ -19,10 +23,15 @@ class Link(Protocol):
     def by_server(self, name: str, rows: Index, places: Index) -> tuple[Index, Index]:
         """The rows in the order that is cheapest to pull and push, and `places` among those."""
 
-    def pull(self, wanted: Sequence[tuple[str, Index | None]]) -> list[HostArray]:
-        """The given rows, or all, of each parameter, in one round trip."""
+    def pull(self, wanted: Sequence[Wanted]) -> list[HostArray]:
+        """All of each parameter, the given rows or sums of those, in one round trip."""
 
     def push(self, name: str, rows: Index | None, gradient: HostArray) -> None: ...
+
+    def push_sums(
+        self, name: str, rows: Index, gradient: HostArray, terms: HostArray, pooling: Pooling
+    ) -> None:
+        """The gradient is `pooling` of `terms`, and may travel as either."""
 
     def end_push(
         self, weight: float, additive: bool, loss: float, not_finite: Sequence[str]
@@ -43,18 +52,25 @@ class Remote(Node):
 
 class Pull(Host):
     @property
-    def wanted(self) -> tuple[tuple[str, bool], ...]:
-        """(parameter, by rows) for each output. Each that is by rows has an index as input."""
-        return cast(tuple[tuple[str, bool], ...], self.options[0])
+    def wanted(self) -> tuple[tuple[str, int], ...]:
+        """Each output's parameter and number of inputs: 0 for all, 1 for rows, or `POOLED`."""
+        return cast(tuple[tuple[str, int], ...], self.options[0])
 
 
 def pull(link: Value, name: str, result: Value, *index: Value) -> Value:
-    return emit(Pull([link, *index], [result], fetch, (((name, bool(index)),),)))
+    return emit(Pull([link, *index], [result], fetch, (((name, len(index)),),)))
 
 
-def fetch(wanted: Sequence[tuple[str, bool]], link: Link, *indices: Index) -> Any:
-    rows = iter(indices)
-    values = link.pull([(name, next(rows) if by_rows else None) for name, by_rows in wanted])
+def fetch(wanted: Sequence[tuple[str, int]], link: Link, *indices: Index) -> Any:
+    given = iter(indices)
+    values = link.pull(
+        [
+            (name, next(given), Pooling(next(given), next(given)))
+            if inputs == POOLED
+            else (name, next(given) if inputs else None)
+            for name, inputs in wanted
+        ]
+    )
     return values if len(values) > 1 else values[0]
 
 
@@ -75,8 +91,13 @@ def push(link: Value, name: str, gradient: Value | Rows) -> None:
     record(Push([link, *parts], [], _push, (name,)))
 
 
-def _push(name: str, link: Link, gradient: HostArray, rows: Index | None = None) -> None:
-    link.push(name, rows, gradient)
+def _push(
+    name: str, link: Link, gradient: HostArray, rows: Index | None = None, *sums: Any
+) -> None:
+    if sums and rows is not None:
+        link.push_sums(name, rows, gradient, sums[0], Pooling(*sums[1:]))
+    else:
+        link.push(name, rows, gradient)
 
 
 class EndPush(Host):

@@ -15,7 +15,9 @@ from headrace.core.backends.cpu.calls import callable_of
 from headrace.core.backends.cpu.gemm import blas_libraries, compile_gemm
 from headrace.core.backends.cpu.machine_code import FIRST, LAST, Native, compile_source
 from headrace.core.backends.cpu.workers import Workers
+from headrace.core.compiler.pooled_exchange import pool_on_servers
 from headrace.core.compiler.sequences import scan_in_parts
+from headrace.core.graph.nodes import Graph
 from headrace.core.graph.values import Value
 from headrace.core.kernels.dialect import Kernel
 
@@ -78,7 +80,9 @@ class CpuBackend(Backend):
         return callable_of(native, self._workers.address)
 
     def passes(self, states: Collection[Value], optimise: bool) -> OwnPasses:
-        return OwnPasses([partial(scan_in_parts, parts=self.threads)] if optimise else [])
+        passes: list[Callable[[Graph], Graph]]
+        passes = [partial(scan_in_parts, parts=self.threads), pool_on_servers]
+        return OwnPasses(passes if optimise else [])
 
     @contextmanager
     def running(self) -> Iterator[None]:
