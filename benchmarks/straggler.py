@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 
 import headrace as hr
 
-WORKLOAD = replace(WORKLOADS["ctr"], batch=4096)
+WORKLOAD = replace(WORKLOADS["mlp"], batch=1024)
 BATCHES, ROUNDS = 30, 3
 RUNNING, SUSPENDED = 0.002, 0.006
 
@@ -28,7 +28,6 @@ RUNNING, SUSPENDED = 0.002, 0.006
 def train():
     loss, optimizer = fluid_models.model(hr, WORKLOAD)
     [samples] = replace(WORKLOAD, batch=BATCHES * WORKLOAD.batch).batches(1)
-    samples["ids"] = samples["ids"][..., None]
     seconds = []
     with hr.Trainer(loss, optimizer) as trainer:
         for k in range(1 + ROUNDS):
