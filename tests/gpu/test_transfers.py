@@ -106,6 +106,9 @@ class RecordingLink:
         self.pushed[name] = rows, gradient  # The real link keeps it until the message ends too.
         self.launches.append(self.machine.counts["launches"])
 
+    def push_sums(self, name, rows, gradient, terms, pooling):
+        self.push(name, rows, gradient)
+
     def end_push(self, *marker):
         self.ended_after = list(self.pushed)
 
