@@ -9,7 +9,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -66,6 +66,7 @@ class ShardWriter:
         self._bases: list[dict[str, _Base]] = [{}, {}]  # For the next checkpoint, and the next.
         self._disk = ThreadPoolExecutor(1, "checkpoint")
         self._room = threading.Semaphore(BUFFERED_PARTS)
+        self._last: list[Future[Later]] = []  # The newest write, which all others come before.
 
     def snapshot(
         self, draft: Path, journal: bytes | None, background: bool = True
@@ -76,7 +77,7 @@ class ShardWriter:
         old, new, parts, shared = self._bases.pop(0), dict[str, _Base](), [], _Bundle()
         self._bases.append({})
 
-        with writing_to(draft):
+        with self._writing(draft):
             for stretch in self._stretches():
                 piece, key = stretch.piece, key_of(stretch.piece)
                 if stretch.bytes < _SMALLEST_PATCHED:
@@ -106,10 +107,20 @@ class ShardWriter:
         self._bases[-1] = new
 
         def finish() -> list[pb.Part]:
-            with writing_to(draft):
+            with self._writing(draft):
                 return [part() for part in parts]
 
         return finish
+
+    @contextmanager
+    def _writing(self, draft: Path) -> Iterator[None]:
+        """A failure waits for the other writes, or they would refill a draft that is discarded."""
+        try:
+            with writing_to(draft):
+                yield
+        except Exception:
+            wait(self._last)
+            raise
 
     def _stretches(self) -> Iterator[Stretch]:
         for name, held in self._held.items():
@@ -122,6 +133,7 @@ class ShardWriter:
         self._room.acquire()
         written: Future[Later] = self._disk.submit(_write_now, path, content)
         written.add_done_callback(lambda _: self._room.release())
+        self._last = [written]
         return lambda: written.result()()
 
 
